@@ -1,0 +1,50 @@
+"""Which part of an image the network sees. Sizes are (height, width) throughout."""
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ATTEMPTS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomCrop:
+    """The training view, distributed as torchvision's `RandomResizedCrop` and a horizontal flip."""
+
+    size: int
+    min_area: float = 0.08
+    max_aspect: float = 4 / 3
+    flip: bool = True
+    antialias: bool = False
+
+    DRAWS = 2 * _ATTEMPTS + 3
+
+    def choose(
+        self, image_sizes: NDArray[np.int64], draws: NDArray[np.float64]
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Each image's (top, left, height, width) and flip, from `DRAWS` uniform numbers each."""
+        area, aspect, corner, flip = np.split(draws, np.cumsum([_ATTEMPTS, _ATTEMPTS, 2]), axis=1)
+        area = image_sizes.prod(axis=1, keepdims=True) * (1 - area * (1 - self.min_area))
+        aspect = self.max_aspect ** (2 * aspect - 1)
+        attempts = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=-1)))
+        fits = ((attempts >= 1) & (attempts <= image_sizes[:, None])).all(axis=-1)
+        sizes = attempts[np.arange(len(draws)), fits.argmax(axis=1)]
+        corners = np.floor(corner * (image_sizes - sizes + 1))
+
+        # Where no attempt fits, take the largest centred crop of an allowed aspect.
+        largest = np.minimum(image_sizes, np.rint(image_sizes[:, ::-1] * self.max_aspect))
+        windows = np.where(
+            fits.any(axis=1, keepdims=True),
+            np.hstack([corners, sizes]),
+            np.hstack([(image_sizes - largest) // 2, largest]),
+        )
+        return windows.astype(np.int64), (flip[:, 0] < 0.5) & self.flip
+
+
+@dataclasses.dataclass(frozen=True)
+class CenterCrop:
+    """The evaluation view: resize the short side to `resize`, then keep the middle `size`."""
+
+    size: int
+    resize: int
