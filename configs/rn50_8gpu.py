@@ -1,0 +1,7 @@
+"""ResNet-50 on ImageNet for 90 epochs, on 8 GPUs a host. The recipe is the default one."""
+
+from rn50.config import Config
+
+
+def get_config() -> Config:
+    return Config(platform="gpu", devices=8)

@@ -1,0 +1,3 @@
+from rn50.commands.main import main
+
+main()

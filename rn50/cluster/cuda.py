@@ -1,0 +1,52 @@
+"""The GPUs that this process may use, asked of the CUDA driver before JAX takes hold of them."""
+
+import ctypes
+from typing import NamedTuple
+
+from rn50.errors import InputError
+
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE.
+_STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: the toolkit without a driver, as on a login node.
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # Of `CUdevice_attribute`.
+
+
+class Gpu(NamedTuple):
+    name: str
+    uuid: str
+    capability: tuple[int, int]
+
+
+def visible_gpus() -> list[Gpu]:
+    """In CUDA's order, whatever ids, gaps or UUIDs `CUDA_VISIBLE_DEVICES` holds."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+
+    def check(status: int) -> None:
+        if status:
+            name = ctypes.c_char_p()
+            driver.cuGetErrorName(status, ctypes.byref(name))
+            raise InputError(
+                f"CUDA does not start: {(name.value or b'error').decode()} ({status}). Check that "
+                "nvidia-smi works and shows driver 525 or later, or pass --config.platform=cpu."
+            )
+
+    def number(function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        check(getattr(driver, function)(ctypes.byref(result), *arguments))
+        return result.value
+
+    if (status := driver.cuInit(0)) in (_NO_DEVICE, _STUB_LIBRARY):
+        return []
+    check(status)
+    gpus = []
+    for position in range(number("cuDeviceGetCount")):
+        device = number("cuDeviceGet", position)
+        name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+        check(driver.cuDeviceGetName(name, len(name), device))
+        check(driver.cuDeviceGetUuid_v2(uuid, device))
+        major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        gpus.append(Gpu(name.value.decode(), uuid.raw.hex(), (major, minor)))
+    return gpus

@@ -1,0 +1,130 @@
+"""What `rn50 doctor` looks at. A check that fails becomes a finding, and the rest still run."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import rn50
+from rn50 import files
+from rn50.cluster import checks, nvml, startup
+from rn50.cluster import devices as device_choice
+from rn50.cluster.checks import Finding
+from rn50.cluster.outcome import Outcome
+from rn50.cluster.peers import Peers
+from rn50.commands import datasets, job
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.training.recipe import Recipe
+from rn50.training.run import checkpoint_bytes
+from rn50.training.run_folder import RunFolder
+
+_PACKAGES = {
+    "jax": ("jax",),
+    "jaxlib": ("jaxlib",),
+    "jax_cuda12_plugin": ("jax-cuda12-plugin",),
+    "nvidia.nccl": ("nvidia-nccl-cu12",),
+    "nvidia.cudnn": ("nvidia-cudnn-cu12",),
+    "flax": ("flax",),
+    "optax": ("optax",),
+    "orbax.checkpoint": ("orbax-checkpoint",),
+    "tensorflow": ("tensorflow-cpu", "tensorflow"),
+}
+
+
+def examine(config: Config, folder: Path | None, with_data: bool, peers: Peers) -> list[Finding]:
+    findings = list(_versions())
+
+    @contextlib.contextmanager
+    def checking(check: str) -> Iterator[None]:
+        peers.phase(f"checking the {check}")
+        try:
+            yield
+        except InputError as error:  # Its message says what is wrong, and then what to do.
+            found, _, remedy = " ".join(str(error).split()).partition(". ")
+            findings.append(Finding(check, f"{found}.", remedy or "Correct it.", fatal=True))
+
+    job.require_same_setup(config, peers)
+    devices = None
+    with checking("devices"):
+        devices = device_choice.choose(config, peers)
+        findings.append(Finding("devices", f"{devices.describe(peers.count)}."))
+        findings.extend(checks.of_host(config, devices, peers))
+
+    data = datasets.Dataset(config, None).describe()  # ImageNet's sizes, until the real ones.
+    if with_data:
+        with checking("data"):
+            index = datasets.scan(datasets.locate(config), peers)
+            data = datasets.Dataset(config, index).describe()
+            counts = f"{data['train']:,} training and {data['validation']:,} validation images"
+            findings.append(Finding("data", f"{config.data.path} ({data['format']}): {counts}."))
+    recipe = Recipe.from_config(config, len(data["classes"]), data["train"], "float32")
+    if folder is not None:
+        with checking("run folder"):
+            RunFolder(folder).require_room(config, checkpoint_bytes(recipe))
+            findings.append(Finding("run folder", f"{folder.absolute()} is writable, with room."))
+
+    if all(peers.gather("devices found", devices is not None)) and devices:
+        peers.require_same({"The number of devices": devices.count})
+        with checking("all-reduce"):
+            findings.append(_all_reduce(config, devices, recipe.parameter_count, peers))
+    return findings
+
+
+def report(own: list[Finding], as_json: bool, peers: Peers) -> Outcome:
+    """The leader prints each distinct finding once, with the processes that made it."""
+    processes: dict[Finding, list[int]] = {}
+    gathered = peers.gather("findings", (peers.launch.host, own))
+    for process, (_, findings) in enumerate(gathered):
+        for finding in findings:
+            processes.setdefault(Finding(*finding), []).append(process)
+    rows: list[files.Json] = [
+        {"check": f.check, "level": f.level, "found": f.found, "remedy": f.remedy}
+        | {"processes": numbers, "hosts": sorted({gathered[n][0] for n in numbers})}
+        for f, numbers in processes.items()
+    ]
+    errors = sum(finding.fatal for finding in processes)
+    if peers.is_leader and as_json:
+        print(json.dumps({"fit": not errors, "findings": rows}))
+    elif peers.is_leader:
+        for row in rows:
+            where = f" [{', '.join(row['hosts'])}]" if len(row["processes"]) < peers.count else ""
+            print(f"{row['level']:<8} {row['check']:<14} {row['found']}{where}")
+            if row["remedy"]:
+                print(f"{'':<23} {row['remedy']}")
+    peers.barrier("reported")
+    if errors:
+        raise InputError(f"Not fit to train: {errors} of the findings must be mended first.")
+    return Outcome("finished")
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("version", f"Python {platform.python_version()} from {sys.executable}")
+    yield Finding("version", f"rn50 {rn50.__version__} from {Path(rn50.__file__).parent}")
+    for module, names in _PACKAGES.items():
+        for name in names:
+            with contextlib.suppress(ModuleNotFoundError):
+                version, spec = importlib.metadata.version(name), importlib.util.find_spec(module)
+                folder = next(iter(spec.submodule_search_locations or ()), None) if spec else None
+                yield Finding("version", f"{name} {version} from {folder}")
+    if driver := nvml.driver_version():
+        yield Finding("version", f"NVIDIA driver {driver}")
+
+
+def _all_reduce(
+    config: Config, devices: device_choice.Devices, elements: int, peers: Peers
+) -> Finding:
+    _, trial = startup.connect(devices, config.network, elements, peers)
+    if trial is None:
+        return Finding("all-reduce", "There is one device, so none is needed.")
+    size, count = 4 * elements, devices.count * peers.count
+    seconds = max(peers.gather("all-reduce time", trial.seconds))
+    found = (
+        f"{size / 1e6:,.1f} MB over {count} devices gave the right sum in {seconds * 1e3:,.1f} ms: "
+        f"a bus bandwidth of {2 * (count - 1) / count * size / seconds / 1e9:.2f} GB/s."
+    )
+    return Finding("all-reduce", found, trial.warning)

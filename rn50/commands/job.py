@@ -1,0 +1,83 @@
+"""What every supervised command does first: reads the config, then finds devices and data."""
+
+import dataclasses
+import importlib.metadata
+import sys
+from typing import Self
+
+import rn50
+from rn50 import files, settings
+from rn50.cluster import devices as device_choice
+from rn50.cluster import host
+from rn50.cluster.devices import Devices, NoGpuError
+from rn50.cluster.peers import Peers
+from rn50.commands import config_file, datasets
+from rn50.commands.options import Options
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.reporting import console
+from rn50.training.layout import Layout
+
+_TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
+
+
+def begin(options: Options, peers: Peers, json_on_stdout: bool = False) -> Config:
+    console.set_up(sys.stderr if json_on_stdout else sys.stdout, peers.is_leader)
+    config = config_file.load(options.values.config, options.overrides)
+    peers.timeouts = {key: getattr(config, key) for key in peers.timeouts}
+    peers.phase("waiting for the other processes")
+    peers.barrier("arrived")
+    peers.phase("starting")
+    return config
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A config, with the hardware and the data that it is to run on. JAX has not started yet."""
+
+    config: Config
+    devices: Devices
+    layout: Layout
+    data: files.Json
+    batches: datasets.HostBatches
+
+    @classmethod
+    def assemble(cls, config: Config, peers: Peers, without_devices: bool = False) -> Self:
+        require_same_setup(config, peers)
+        # Someone new may lack both the GPUs and the data, and should hear of both at once.
+        problems = []
+        try:
+            assume = without_devices
+            devices = (
+                device_choice.assumed(config) if assume else device_choice.choose(config, peers)
+            )
+        except InputError as error:
+            problems.append(error)
+        try:
+            source = datasets.locate(config)
+        except InputError as error:
+            problems.append(error)
+        if problems:
+            new = isinstance(problems[0], NoGpuError) or config.data.path == Config().data.path
+            raise InputError("\n".join([*map(str, problems), *[_TRY_THE_DEMO] * new]))
+
+        peers.require_same({"The number of devices": devices.count})
+        layout = Layout.of(config, peers.count, devices.count)
+        dataset = datasets.Dataset.open(config, source, peers)
+        data = dataset.describe()
+        keys = ("train", "validation", "fingerprint")
+        peers.require_same({f"The data's {key}": data[key] for key in keys})
+        cores = host.cores_for_task(devices.tasks_on_host)
+        batches = datasets.HostBatches(dataset, layout.slots(peers.process), cores)
+        return cls(config, devices, layout, data, batches)
+
+
+def require_same_setup(config: Config, peers: Peers) -> None:
+    if peers.count == 1:
+        return
+    own_business = ("data.path", "network.interface", "network.ib_adapter")
+    facts = {k: v for k, v in settings.to_dict(config).items() if k not in own_business}
+    facts |= {"rn50's version": rn50.__version__, "rn50's source hash": host.source_hash()}
+    for package in ("jax", "jaxlib", "flax", "optax"):
+        facts[f"{package}'s version"] = importlib.metadata.version(package)
+    peers.require_same(facts)

@@ -1,0 +1,99 @@
+"""The flags that commands share, and the help that lists them."""
+
+import difflib
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from rn50 import paths, settings
+from rn50.cluster import launch
+from rn50.config import Config
+from rn50.errors import InputError
+
+
+class Options:
+    """One command's absl flags. `--config.KEY` arguments are kept for `config_file.load`."""
+
+    def __init__(self, usage: str, config_is_optional: bool = False) -> None:
+        self.values = flags.FlagValues()
+        self.overrides: list[str] = []
+        self._usage = usage
+        self._config_is_optional = config_is_optional
+        self._shown: dict[str, str] = {}
+        bundled = ", ".join(paths.bundled_configs())
+        self.text("config", "FILE", f"A config file, or a bundled one: {bundled}.")
+        self._shown["--config.KEY=VALUE"] = "Changes one setting. --helpfull lists them all."
+
+    def text(self, name: str, shown_as: str, doc: str, default: str | None = None) -> None:
+        flags.DEFINE_string(name, default, doc, self.values)
+        self._shown[f"--{name}={shown_as}"] = doc
+
+    def number(self, name: str, doc: str, default: int | None = None, least: int = 0) -> None:
+        flags.DEFINE_integer(name, default, doc, least, flag_values=self.values)
+        self._shown[f"--{name}=N"] = doc
+
+    def switch(self, name: str, doc: str) -> None:
+        flags.DEFINE_boolean(name, False, doc, self.values)
+        self._shown[f"--{name}"] = doc
+
+    def add_workdir_flag(self) -> None:
+        self.text("workdir", "DIR", "The run folder. By default, runs/<config name>.")
+
+    def run_folder(self) -> Path:
+        chosen = self.values.workdir or f"runs/{Path(self.values.config).stem}"
+        return Path(os.path.expanduser(chosen))
+
+    def add_launch_flags(self) -> None:
+        self.text("coordinator_address", "HOST:PORT", "Process 0's host, and a free port on it.")
+        self.number("num_processes", "How many there are. srun and mpirun need no flags.", least=1)
+        self.number("process_id", "Which one this is, from 0.")
+
+    def launch(self) -> launch.Launch:
+        values = self.values
+        return launch.detect(values.coordinator_address, values.num_processes, values.process_id)
+
+    def parse(self, arguments: Sequence[str]) -> flags.FlagValues:
+        if asked := {"-h", "--help", "--helpfull"}.intersection(arguments):
+            print(self._help(full="--helpfull" in asked))
+            sys.exit(0)
+        own: list[str] = []
+        for previous, argument in zip(["", *arguments], arguments, strict=False):
+            awaits_value = _is_override(previous) and "=" not in previous
+            if awaits_value and not argument.startswith("--"):
+                self.overrides[-1] += f"={argument}"
+            else:
+                (self.overrides if _is_override(argument) else own).append(argument)
+        try:
+            _, *strays = self.values(["rn50", *own])
+        except flags.UnrecognizedFlagError as error:
+            raise InputError(self._unknown_flag(error.flagname)) from error
+        except flags.Error as error:
+            raise InputError(f"{str(error).rstrip('.')}. --help lists the flags.") from error
+        if strays:
+            hint = f"--config={strays[0]}" if "=" not in strays[0] else f"--config.{strays[0]}"
+            raise InputError(f"{strays[0]} is no flag. Did you mean {hint}?")
+        if not self.values.config and not self._config_is_optional:
+            raise InputError("Name a config, such as --config=demo. --help lists the others.")
+        return self.values
+
+    def _unknown_flag(self, name: str) -> str:
+        keys = [entry.key for entry in settings.entries(Config())]
+        near = [f"config.{key}" for key in keys if name in (key, key.rpartition(".")[2])]
+        near = near or difflib.get_close_matches(name, list(self.values), n=1)
+        hint = f"Did you mean --{near[0]}?" if near else "--help lists the flags."
+        return f"There is no flag --{name}. {hint}"
+
+    def _help(self, full: bool) -> str:
+        rows = dict(self._shown)
+        if full:
+            rows |= {f"--config.{e.key}={e.value}": e.doc for e in settings.entries(Config())}
+        indented = (f"  {flag}\n{textwrap.indent(doc, ' ' * 6)}" for flag, doc in rows.items())
+        return "\n".join([self._usage.strip(), "", *indented])
+
+
+def _is_override(argument: str) -> bool:
+    return argument.startswith(("--config.", "--noconfig."))

@@ -1,0 +1,37 @@
+"""The few lines that open a run, so that a wrong setting shows before the hours are spent."""
+
+import logging
+from pathlib import Path
+
+from rn50.cluster.peers import Peers
+from rn50.commands.job import Job
+from rn50.reporting.console import count_of, show_table
+from rn50.training.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+
+
+def show(job: Job, recipe: Recipe, folder: Path, notices: list[str], peers: Peers) -> None:
+    config, layout, data, schedule = job.config, job.layout, job.data, recipe.schedule
+    passes = f" in {layout.passes} passes" if layout.passes > 1 else ""
+    padding = f"{layout.padding:.0%}" if layout.padding else "no"
+    show_table(
+        {
+            "Devices": f"{job.devices.describe(peers.count)}, precision {job.devices.precision}",
+            "Batch": f"{config.batch_size:,} global, {layout.device_batch_size:,} per device"
+            f"{passes}, in groups of {config.group_size}, {padding} padding",
+            "Model": f"{config.model.name}, {recipe.parameter_count:,} parameters, "
+            f"{config.data.train_size} px",
+            "Data": f"{config.data.path} ({data['format']}): {data['train']:,} training and "
+            f"{data['validation']:,} validation images, {count_of(len(data['classes']), 'class')}",
+            "Schedule": f"{count_of(schedule.total_steps, 'step')} "
+            f"({schedule.total_steps / schedule.steps_per_epoch:.3g} epochs), peak learning rate "
+            f"{schedule.peak_rate:.4g} after {count_of(schedule.warmup_steps, 'step')}",
+            "Run folder": str(folder),
+        }
+    )
+    if schedule.notice:
+        _log.info(schedule.notice)
+    if peers.is_leader:
+        for warning in filter(None, [layout.padding_warning(), *notices]):
+            _log.warning(warning)

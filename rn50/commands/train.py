@@ -1,0 +1,73 @@
+"""Trains a model. Running the same command again carries on where it stopped.
+
+python train.py --config=configs/rn50_4gpu.py [--workdir=DIR] [--config.KEY=VALUE ...]
+rn50 train --config=demo
+"""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+from rn50 import paths
+from rn50.cluster.outcome import Outcome
+from rn50.cluster.peers import Peers
+from rn50.cluster.supervisor import supervise
+from rn50.commands.options import Options
+
+_log = logging.getLogger(__name__)
+
+_AFTER_THE_DEMO = """
+What to try next:
+  Stop and resume    rn50 train --config=demo --workdir=runs/second   (Ctrl-C, then run it again)
+  Other hardware     rn50 train --config=demo --workdir=runs/four --config.devices=4
+  See the curves     tensorboard --logdir={workdir}
+  Check your data    rn50 train --config=rn50_4gpu --config.data.path=DIR --dry_run
+In a clone, `source .venv/bin/activate` puts rn50 on your path."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = Options(__doc__)
+    options.add_workdir_flag()
+    options.switch("dry_run", "Only checks the config, the data and the free space. Needs no GPU.")
+    options.add_launch_flags()
+    options.parse(arguments)
+    supervise(functools.partial(_train, options), options.launch())
+
+
+def _train(options: Options, peers: Peers) -> Outcome:
+    # Imports are late, and in stages: the supervisor needs none, and bad input is answered sooner.
+    from rn50.commands import job as jobs
+
+    config, dry_run = jobs.begin(options, peers), options.values.dry_run
+    job = jobs.Job.assemble(config, peers, without_devices=dry_run)
+
+    from rn50.cluster import checks
+    from rn50.commands import summary
+    from rn50.training import run
+    from rn50.training.recipe import Recipe
+    from rn50.training.run_folder import RunFolder
+
+    peers.phase("checking the set-up")
+    precision = job.devices.precision.replace("auto", "float32")
+    recipe = Recipe.from_config(config, len(job.data["classes"]), job.data["train"], precision)
+    folder = RunFolder(options.run_folder())
+    notices = []
+    if peers.is_leader:
+        folder.require_room(config, run.checkpoint_bytes(recipe))
+        notices = folder.require_same_run(config, job.data)
+    warnings = [] if dry_run else checks.before_training(config, job.devices, peers)
+    peers.barrier("checked")
+    summary.show(job, recipe, folder.path, notices, peers)
+    for warning in warnings:
+        _log.warning(warning)
+
+    if dry_run:
+        peers.phase("reading data")
+        next(job.batches.training(range(1)))
+        next(job.batches.evaluation())
+        _log.info("Dry run: the config, the data and the run folder are fine. Nothing was written.")
+        return Outcome("finished")
+    outcome = run.run(recipe, job.layout, job.devices, job.batches, job.data, folder, peers)
+    if outcome.state == "finished" and config.data.path == str(paths.DEMO_DATA):
+        _log.info(_AFTER_THE_DEMO.format(workdir=options.run_folder()))
+    return outcome

@@ -1,0 +1,21 @@
+"""Failures that are reported as one plain message, each with its exit code."""
+
+
+class RunError(Exception):
+    """The run cannot go on, for a known reason that the message gives."""
+
+    state = "failed"
+    exit_code = 1
+
+
+class InputError(RunError):
+    """Bad input or set-up. The message says what, where, and what to do."""
+
+    exit_code = 2
+
+
+class StoppedError(RunError):
+    """The run was asked to stop, and the same command will carry on."""
+
+    state = "stopped"
+    exit_code = 75

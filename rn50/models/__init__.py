@@ -1,0 +1,1 @@
+"""Networks and layers. They know nothing of hosts, files, configs or groups."""

@@ -1,0 +1,46 @@
+"""A run's stored metrics: `metrics.jsonl`, and the same numbers as TensorBoard events."""
+
+import time
+from pathlib import Path
+
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+from rn50 import files
+from rn50.reporting.records import EvalRecord, TrainRecord, to_row
+
+_FILE = "metrics.jsonl"
+
+
+def read_rows(folder: Path) -> list[files.Json]:
+    return files.read_lines(folder / _FILE)
+
+
+def top1_by_step(rows: list[files.Json]) -> dict[int, float]:
+    return {row["step"]: row["top1"] for row in rows if row["kind"] == "eval"}
+
+
+class MetricsWriter:
+    """Carries on from `step`. Later rows are dropped, since those steps are about to be redone."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / _FILE
+        kept = [row for row in read_rows(folder) if row["step"] <= step]
+        files.write_whole(self._path, "".join(map(files.to_line, kept)))
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        self._events = EventsWriter(str(folder / "tensorboard/events"), f".{time.time_ns()}")
+        self._write_event(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, record: TrainRecord | EvalRecord) -> None:
+        row = to_row(record)
+        files.append(self._path, files.to_line(row))
+        for name, value in record._asdict().items():
+            if name != "step":
+                self._write_event(
+                    record.step, summary=summary.scalar(f"{row['kind']}/{name}", value)
+                )
+
+    def _write_event(self, step: int, **content: object) -> None:
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._events.flush()

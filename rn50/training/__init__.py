@@ -1,0 +1,1 @@
+"""Batches to a trained model. Read `step` and `loop` first."""

@@ -1,0 +1,62 @@
+"""Sums over a device's passes, and over all devices."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from rn50.training.recipe import Batch, Tree
+
+AXIS = "devices"
+
+# Where a bucket ends, as a share of all gradient elements in backward order. Most of a ResNet's
+# weights are in its last layers, whose gradients come first and travel while the rest are
+# computed. Nothing is left to hide the last bucket behind, so it is small.
+_BUCKET_ENDS = (0.35, 0.7, 0.95)
+
+
+def sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
+    """The sum of `function` over the batch's first axis, with one pass in memory at a time."""
+    first = jax.tree.map(lambda array: array[0], batch)
+    if len(batch.labels) == 1:
+        return function(first)
+    function = jax.jit(function)  # So that finding its shapes and looping share one trace.
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
+
+    def add_pass(total: Tree, one: Batch) -> tuple[Tree, None]:
+        return jax.tree.map(jnp.add, total, function(one)), None
+
+    return lax.scan(add_pass, zeros, batch)[0]
+
+
+def psum_in_buckets(
+    grads: Tree, forward_order: Sequence[tuple[str, ...]], extras: Tree
+) -> tuple[Tree, Tree]:
+    """Sums `grads` over devices in a few flat buffers. The small `extras` ride in the last."""
+    if lax.axis_size(AXIS) == 1:
+        return grads, extras
+    by_path = traverse_util.flatten_dict(grads)
+    backward_order = forward_order[::-1]
+    sizes = np.array([by_path[path].size for path in backward_order])
+    numbers = np.searchsorted(_BUCKET_ENDS, (sizes.cumsum() - sizes) / sizes.sum())
+
+    summed = {}
+    for number in np.unique(numbers):
+        bucket = {
+            p: by_path[p] for p, n in zip(backward_order, numbers, strict=True) if n == number
+        }
+        if number == numbers[-1]:
+            bucket, extras = _psum_flat((bucket, extras))
+        else:
+            bucket = _psum_flat(bucket)
+        summed.update(bucket)
+    return traverse_util.unflatten_dict(summed), extras
+
+
+def _psum_flat(tree: Tree) -> Tree:
+    flat, unravel = ravel_pytree(tree)
+    return unravel(lax.psum(flat, AXIS))

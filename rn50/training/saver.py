@@ -1,0 +1,98 @@
+"""When to save, what must hold first, and which checkpoints to keep."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+from typing import Self
+
+import jax
+import numpy as np
+
+from rn50 import files
+from rn50.cluster.peers import Peers
+from rn50.errors import RunError
+from rn50.training.checkpoints import Checkpoints
+from rn50.training.pace import diverged
+from rn50.training.recipe import Recipe, TrainState
+from rn50.training.replicas import Packed, Replicas
+
+
+class Saver:
+    """Every process calls it. The leader alone writes, in the background, one step at a time."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        recipe: Recipe,
+        replicas: Replicas,
+        peers: Peers,
+        about: files.Json,
+        top1_by_step: dict[int, float],
+    ) -> None:
+        self.top1_by_step = top1_by_step
+        self._checkpoints = checkpoints
+        self._config = recipe.config.checkpoint
+        self._schedule = recipe.schedule
+        self._replicas = replicas
+        self._peers = peers
+        self._about = about
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._last_time = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None or issubclass(kind, RunError):  # A crash is news that must not wait.
+            self._peers.phase("saving")
+            self._wait()
+
+    def due(self, step: int) -> bool:
+        """Whether to save this step. Clocks differ, so a save by minutes comes as an order."""
+        if self._writing and self._writing.done():
+            self._wait()  # Raises if it failed.
+        minutes = (time.monotonic() - self._last_time) / 60
+        if self._peers.is_leader and 0 < self._config.every_minutes <= minutes:
+            self._last_time = time.monotonic()
+            self._peers.request_save()
+        return self._schedule.saves_at(step)
+
+    def save(self, step: int, packed: Packed) -> None:
+        self._peers.phase("saving")
+        self._require_equal_replicas(step, packed)
+        if self._peers.is_leader:
+            state = self._replicas.get(packed)
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+                raise diverged(f"The weights are not finite after step {step}.")
+            self._wait()
+            top1 = self.top1_by_step
+            best = max(top1, key=top1.__getitem__, default=None)
+            self._writing = self._writer.submit(self._write, step, state, best)
+        self._last_time = time.monotonic()
+
+    def _write(self, step: int, state: TrainState, best: int | None) -> None:
+        self._checkpoints.save(step, state, self._about)
+        self._peers.note_saved(step)
+        for old in self._checkpoints.steps()[: -self._config.keep]:
+            if old != best:
+                self._checkpoints.delete(old)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _require_equal_replicas(self, step: int, packed: Packed) -> None:
+        everyones = self._peers.gather("checksums", self._replicas.checksums(packed))
+        usual = max((flat := [c for checksums in everyones for c in checksums]), key=flat.count)
+        for process, checksums in enumerate(everyones):
+            for device, checksum in enumerate(checksums):
+                if checksum != usual:
+                    raise RunError(
+                        f"At step {step}, device {device} of process {process} holds other weights "
+                        "than the rest, so nothing was saved. Check that device and its links with "
+                        "rn50 doctor, then run the same command."
+                    )
