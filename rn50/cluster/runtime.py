@@ -70,6 +70,7 @@ def start(devices: Devices, coordinator: Coordinator | None = None) -> list[jax.
 def _join(coordinator: Coordinator, devices: Devices) -> None:
     host = coordinator.address.rpartition(":")[0].strip("[]")
     os.environ["no_grpc_proxy"] = host  # noqa: SIM112 - gRPC would go through a web proxy.
+    jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator.address,

@@ -13,8 +13,9 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from flax import serialization, traverse_util
+from flax import traverse_util
 
 from rn50 import files
 from rn50.errors import InputError, RunError
@@ -131,9 +132,7 @@ class Checkpoints:
                     f"{'/'.join(path)} is {found.get(path, 'absent')} there, and "
                     f"{wanted.get(path, 'absent')} here. Use another --workdir."
                 )
-        template = _flatten(shapes, keep_empty_nodes=True)
-        restored = traverse_util.unflatten_dict(template | arrays)
-        return serialization.from_state_dict(shapes, restored)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[path] for path in wanted])
 
 
 def _checkpointer() -> Any:
@@ -151,8 +150,12 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(options, multiprocessing_options=alone)
 
 
-def _flatten(state: TrainState, keep_empty_nodes: bool = False) -> Arrays:
-    return traverse_util.flatten_dict(serialization.to_state_dict(state), keep_empty_nodes)
+def _flatten(state: TrainState) -> Arrays:
+    """Only the arrays, so that Optax's empty states may differ between its releases."""
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
 
 
 def _checksum(arrays: Arrays, about: files.Json) -> str:
