@@ -1,8 +1,6 @@
 """Trains a model: `python train.py --config=configs/demo.py`. The same as `rn50 train`."""
 
-import sys
-
 from rn50.commands.main import main
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    main("train")

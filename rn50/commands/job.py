@@ -3,12 +3,12 @@
 import dataclasses
 import importlib.metadata
 import sys
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import rn50
 from rn50 import files, settings
 from rn50.cluster import devices as device_choice
-from rn50.cluster import host
+from rn50.cluster import allocator, host
 from rn50.cluster.devices import Devices, NoGpuError
 from rn50.cluster.peers import Peers
 from rn50.commands import config_file, datasets
@@ -18,10 +18,14 @@ from rn50.errors import InputError
 from rn50.reporting import console
 from rn50.training.layout import Layout
 
+if TYPE_CHECKING:
+    from rn50.training.recipe import Recipe
+
 _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
 
 
 def begin(options: Options, peers: Peers, json_on_stdout: bool = False) -> Config:
+    allocator.reuse_buffers()
     console.set_up(sys.stderr if json_on_stdout else sys.stdout, peers.is_leader)
     config = config_file.load(options.values.config, options.overrides)
     peers.timeouts = {key: getattr(config, key) for key in peers.timeouts}
@@ -70,6 +74,16 @@ class Job:
         cores = host.cores_for_task(devices.tasks_on_host)
         batches = datasets.HostBatches(dataset, layout.slots(peers.process), cores)
         return cls(config, devices, layout, data, batches)
+
+    def recipe(self) -> "Recipe":
+        from rn50.models import tuning  # These import JAX, which bad input should not wait for.
+        from rn50.training.recipe import Recipe
+
+        precision = self.devices.precision.replace("auto", "float32")  # Unsettled in a dry run.
+        sizes = len(self.data["classes"]), self.data["train"]
+        return Recipe.from_config(
+            self.config, *sizes, precision, tuning.for_platform(self.devices.platform)
+        )
 
 
 def require_same_setup(config: Config, peers: Peers) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import rn50
+from rn50.cluster import allocator
 from rn50.errors import InputError, RunError
 
 _COMMANDS = {
@@ -24,8 +25,14 @@ _ENVIRONMENT = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+def main(*command: str) -> None:
+    """The program's entry. `command` goes before the arguments that the user typed."""
+    allocator.restart_with_huge_pages()
+    run([*command, *sys.argv[1:]])
+
+
+def run(arguments: Sequence[str]) -> None:
+    command, *rest = arguments or ["--help"]
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:

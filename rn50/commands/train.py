@@ -44,12 +44,10 @@ def _train(options: Options, peers: Peers) -> Outcome:
     from rn50.cluster import checks
     from rn50.commands import summary
     from rn50.training import run
-    from rn50.training.recipe import Recipe
     from rn50.training.run_folder import RunFolder
 
     peers.phase("checking the set-up")
-    precision = job.devices.precision.replace("auto", "float32")
-    recipe = Recipe.from_config(config, len(job.data["classes"]), job.data["train"], precision)
+    recipe = job.recipe()
     folder = RunFolder(options.run_folder())
     notices = []
     if peers.is_leader:

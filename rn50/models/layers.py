@@ -1,59 +1,57 @@
-"""Convolution and batch norm with PyTorch's conventions. Activations are NHWC.
-
-Weights are float32, and each layer computes in the type of its input.
-"""
+"""The one layer of a ResNet. Weights are float32, and it computes in the type of its input."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-_EPSILON = 1e-5
+from rn50.models import norm
+from rn50.models.convolution import convolve
+from rn50.models.tuning import PLAIN, Tuning
 
 
-class Conv(nn.Module):
-    """A square convolution with no bias, padded equally on all sides."""
+class ConvNorm(nn.Module):
+    """A square convolution, batch norm over the images given, any shortcut, and a ReLU."""
 
     features: int
     size: int
     stride: int = 1
+    relu: bool = True
+    initial_scale: float = 1.0
+    train: bool = False
+    momentum: float = 0.9
+    tuning: Tuning = PLAIN
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array, shortcut: Array | None = None) -> Array:
         he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
         kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], self.features))
-        pad = self.size // 2
-        return lax.conv_general_dilated(
-            x,
-            kernel.astype(x.dtype),
-            (self.stride,) * 2,
-            [(pad, pad)] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        )
+        scale = self.param("scale", nn.initializers.constant(self.initial_scale), (self.features,))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, (self.features,))
+        running_var = self.variable("batch_stats", "var", jnp.ones, (self.features,))
+        after = scale, bias, shortcut, self.relu
 
-
-class BatchNorm(nn.Module):
-    """Normalises over the images that it is given. The running variance is the unbiased one."""
-
-    train: bool
-    momentum: float
-    initial_scale: float = 1.0
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        channels = x.shape[-1:]
-        scale = self.param("scale", nn.initializers.constant(self.initial_scale), channels)
-        bias = self.param("bias", nn.initializers.zeros, channels)
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
-        running_var = self.variable("batch_stats", "var", jnp.ones, channels)
-        wide = x.astype(jnp.float32)
-        if self.train:
-            mean = wide.mean((0, 1, 2))
-            var = jnp.maximum(jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean), 0)
-            count = x.size // x.shape[-1]
-            unbiased = var * (count / max(count - 1, 1))
-            running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
-            running_var.value += (1 - self.momentum) * (unbiased - running_var.value)
+        if self.train and self._is_worth_folding(x):
+            y, (mean, var) = norm.folded(*self._tied(x, kernel[0, 0]), *after)
         else:
-            mean, var = running_mean.value, running_var.value
-        return ((wide - mean) * (scale * lax.rsqrt(var + _EPSILON)) + bias).astype(x.dtype)
+            y = convolve(*self._tied(x, kernel.astype(x.dtype)), self.stride, self.tuning)
+            if not self.train:
+                return norm.normalize(y, (running_mean.value, running_var.value), *after)
+            y, (mean, var) = (norm.fused if self.tuning.fused_norm else norm.plain)(y, *after)
+
+        count = y.size // self.features
+        unbiased = var * (count / max(count - 1, 1))  # As PyTorch keeps it.
+        running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
+        running_var.value += (1 - self.momentum) * (unbiased - running_var.value)
+        return y
+
+    def _is_worth_folding(self, x: Array) -> bool:
+        """The input must be narrow, and the group far larger than its own copy of the kernel."""
+        channels = x.shape[-1]
+        narrow = (self.size, self.stride) == (1, 1) and 4 * channels <= self.features
+        return self.tuning.folded_norm and narrow and x.size // channels >= 16 * channels
+
+    def _tied(self, x: Array, kernel: Array) -> tuple[Array, Array]:
+        """Going backward, the barrier lets neither gradient on until both are done."""
+        tie = self.train and self.tuning.prompt_gradients
+        return lax.optimization_barrier((x, kernel)) if tie else (x, kernel)

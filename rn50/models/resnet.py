@@ -8,7 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from rn50.models.layers import BatchNorm, Conv
+from rn50.models import pooling
+from rn50.models.layers import ConvNorm
+from rn50.models.tuning import PLAIN, Tuning
 
 
 class Architecture(NamedTuple):
@@ -34,27 +36,23 @@ class Block(nn.Module):
     width: int
     stride: int
     bottleneck: bool
-    norm: Callable[..., BatchNorm]
     last_scale: float
+    layer: Callable[..., ConvNorm]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        layer, width, stride = self.layer, self.width, self.stride
         if self.bottleneck:
-            convs = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+            y = layer(width, 1, name="conv1")(x)
+            y = layer(width, 3, stride, name="conv2")(y)
+            last = layer(4 * width, 1, initial_scale=self.last_scale, name="conv3")
         else:
-            convs = [(self.width, 3, self.stride), (self.width, 3, 1)]
+            y = layer(width, 3, stride, name="conv1")(x)
+            last = layer(width, 3, initial_scale=self.last_scale, name="conv2")
 
-        y = x
-        for number, (features, size, stride) in enumerate(convs, 1):
-            y = Conv(features, size, stride, name=f"conv{number}")(y)
-            if number < len(convs):
-                y = nn.relu(self.norm(name=f"norm{number}")(y))
-        y = self.norm(initial_scale=self.last_scale, name=f"norm{len(convs)}")(y)
-
-        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = Conv(y.shape[-1], 1, self.stride, name="shortcut_conv")(x)
-            x = self.norm(name="shortcut_norm")(x)
-        return nn.relu(x + y)
+        if stride > 1 or x.shape[-1] != last.features:
+            x = layer(last.features, 1, stride, relu=False, name="shortcut")(x)
+        return last(y, shortcut=x)
 
 
 class ResNet(nn.Module):
@@ -64,17 +62,20 @@ class ResNet(nn.Module):
     classes: int
     norm_momentum: float = 0.9
     zero_init_residual: bool = True
+    tuning: Tuning = PLAIN
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         blocks, bottleneck, width, small_images = self.architecture
-        norm = functools.partial(BatchNorm, train=train, momentum=self.norm_momentum)
+        layer = functools.partial(
+            ConvNorm, train=train, momentum=self.norm_momentum, tuning=self.tuning
+        )
 
-        size, stride = (3, 1) if small_images else (7, 2)
-        x = Conv(width, size, stride, name="stem_conv")(x)
-        x = nn.relu(norm(name="stem_norm")(x))
-        if not small_images:
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        if small_images:
+            x = layer(width, 3, name="stem")(x)
+        else:
+            x = layer(width, 7, stride=2, name="stem")(x)
+            x = pooling.indexed(x) if self.tuning.indexed_pool else pooling.plain(x)
 
         for stage, count in enumerate(blocks):
             for block in range(count):
@@ -82,8 +83,8 @@ class ResNet(nn.Module):
                     width=width * 2**stage,
                     stride=2 if stage > 0 and block == 0 else 1,
                     bottleneck=bottleneck,
-                    norm=norm,
                     last_scale=0.0 if self.zero_init_residual else 1.0,
+                    layer=layer,
                     name=f"stage{stage + 1}_block{block + 1}",
                 )(x)
 

@@ -13,6 +13,7 @@ from flax import traverse_util
 
 from rn50.config import Config
 from rn50.models.resnet import ARCHITECTURES, ResNet
+from rn50.models.tuning import PLAIN, Tuning
 from rn50.training import optimizers
 from rn50.training.schedule import Schedule
 
@@ -47,12 +48,15 @@ class Recipe:
     dtype: np.dtype[Any]
 
     @classmethod
-    def from_config(cls, config: Config, classes: int, train_count: int, precision: str) -> Self:
+    def from_config(
+        cls, config: Config, classes: int, train_count: int, precision: str, tuning: Tuning = PLAIN
+    ) -> Self:
         model = ResNet(
             ARCHITECTURES[config.model.name],
             classes,
             norm_momentum=config.model.norm_momentum,
             zero_init_residual=config.model.zero_init_residual,
+            tuning=tuning,
         )
         schedule = Schedule.from_config(config, train_count)
         optimizer = optimizers.build(config.optimizer, schedule.learning_rate)

@@ -7,7 +7,7 @@ the boundary as one flat buffer for each type, and is a named tree again on the 
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,68 +20,19 @@ from rn50.training.recipe import Batch, TrainState, Tree
 from rn50.training.reduction import AXIS
 
 Packed = dict[str, Any]  # A flat buffer for each type.
+_State = TypeVar("_State")
+Update = Callable[[_State, Batch], tuple[_State, Tree]]
 HostBatch = tuple[np.ndarray, np.ndarray]
 
-_BATCHES_IN_FLIGHT = 2
+BATCHES_IN_FLIGHT = 2
 
 
-class Replicas:
-    """This process's devices, each of which holds the whole state."""
+class Packing:
+    """Between the named state and its flat buffers."""
 
-    def __init__(self, state_shapes: TrainState, devices: Sequence[jax.Device]) -> None:
+    def __init__(self, state_shapes: TrainState) -> None:
         self._shapes, self._structure = jax.tree.flatten(state_shapes)
-        # With any axis name but pmap's own, the second step would compile again.
-        mesh = Mesh(np.array(devices), (AXIS,))
-        self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._split = NamedSharding(mesh, PartitionSpec(AXIS))
-
-    def updating(
-        self, step: Callable[[TrainState, Batch], tuple[TrainState, Tree]]
-    ) -> Callable[[Packed, Batch], tuple[Packed, Tree]]:
-        """Maps a step that returns a new state. The old one is donated, and must not be used."""
-
-        def train_step(packed: Packed, batch: Batch) -> tuple[Packed, Tree]:
-            state, outputs = step(self.unpack(packed), batch)
-            return self.pack(state, jnp), outputs
-
-        return jax.pmap(train_step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
-
-    def reading(self, step: Callable[[TrainState, Batch], Tree]) -> Callable[[Packed, Batch], Tree]:
-        """Maps a step that leaves the state alone, and gives the same result on every device."""
-
-        def eval_step(packed: Packed, batch: Batch) -> Tree:
-            return step(self.unpack(packed), batch)
-
-        return jax.pmap(eval_step, AXIS, in_axes=(None, 0), out_axes=None)
-
-    def put(self, state: TrainState | None) -> Packed:
-        """Copies process 0's state to every device. The other processes pass None."""
-        if state is None:
-            state = self._structure.unflatten(np.zeros(s.shape, s.dtype) for s in self._shapes)
-        packed = self.pack(state, np)
-        if jax.process_count() > 1:  # It travels as a sum, which only integers survive bit for bit.
-            bits = {dtype: flat.view(f"u{flat.itemsize}") for dtype, flat in packed.items()}
-            bits = multihost_utils.broadcast_one_to_all(bits)
-            packed = {dtype: np.asarray(flat).view(dtype) for dtype, flat in bits.items()}
-        return jax.device_put(packed, self._replicated)
-
-    def checksums(self, packed: Packed) -> list[int]:
-        """A checksum of each local device's own copy of the state."""
-        copies = zip(*(flat.addressable_shards for flat in packed.values()), strict=True)
-        return [int(x) for x in [_checksum([shard.data for shard in copy]) for copy in copies]]
-
-    def get(self, packed: Packed) -> TrainState:
-        """A NumPy copy of the state, which later steps do not disturb."""
-        return self.unpack(jax.tree.map(lambda x: np.array(x.addressable_data(0)), packed))
-
-    def prefetch(self, batches: Iterable[HostBatch]) -> Iterator[Batch]:
-        """Starts each batch's transfer a step early, so that it overlaps the computation."""
-        in_flight: collections.deque[Batch] = collections.deque()
-        for batch in batches:
-            in_flight.append(Batch(*jax.device_put(batch, self._split)))
-            if len(in_flight) == _BATCHES_IN_FLIGHT:
-                yield in_flight.popleft()
-        yield from in_flight
+        self.shapes: Packed = jax.eval_shape(lambda state: self.pack(state, jnp), state_shapes)
 
     def pack(self, state: TrainState, xp: Any) -> Packed:
         """`xp` is `numpy` on the host and `jax.numpy` inside a step."""
@@ -98,6 +49,67 @@ class Replicas:
             start, ends[dtype] = ends[dtype], ends[dtype] + math.prod(leaf.shape)
             leaves.append(packed[dtype][start : ends[dtype]].reshape(leaf.shape))
         return self._structure.unflatten(leaves)
+
+    def around(self, step: Update[TrainState]) -> Update[Packed]:
+        def train_step(packed: Packed, batch: Batch) -> tuple[Packed, Tree]:
+            state, outputs = step(self.unpack(packed), batch)
+            return self.pack(state, jnp), outputs
+
+        return train_step
+
+
+class Replicas:
+    """This process's devices, each of which holds the whole state."""
+
+    def __init__(self, state_shapes: TrainState, devices: Sequence[jax.Device]) -> None:
+        self._packing = Packing(state_shapes)
+        # With any axis name but pmap's own, the second step would compile again.
+        mesh = Mesh(np.array(devices), (AXIS,))
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._split = NamedSharding(mesh, PartitionSpec(AXIS))
+
+    def updating(self, step: Update[TrainState]) -> Update[Packed]:
+        """Maps a step that returns a new state. The old one is donated, and must not be used."""
+        packed_step = self._packing.around(step)
+        return jax.pmap(packed_step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
+
+    def reading(self, step: Callable[[TrainState, Batch], Tree]) -> Callable[[Packed, Batch], Tree]:
+        """Maps a step that leaves the state alone, and gives the same result on every device."""
+
+        def eval_step(packed: Packed, batch: Batch) -> Tree:
+            return step(self._packing.unpack(packed), batch)
+
+        return jax.pmap(eval_step, AXIS, in_axes=(None, 0), out_axes=None)
+
+    def put(self, state: TrainState | None) -> Packed:
+        """Copies process 0's state to every device. The other processes pass None."""
+        if state is None:
+            packed = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._packing.shapes)
+        else:
+            packed = self._packing.pack(state, np)
+        if jax.process_count() > 1:  # It travels as a sum, which only integers survive bit for bit.
+            bits = {dtype: flat.view(f"u{flat.itemsize}") for dtype, flat in packed.items()}
+            bits = multihost_utils.broadcast_one_to_all(bits)
+            packed = {dtype: np.asarray(flat).view(dtype) for dtype, flat in bits.items()}
+        return jax.device_put(packed, self._replicated)
+
+    def checksums(self, packed: Packed) -> list[int]:
+        """A checksum of each local device's own copy of the state."""
+        copies = zip(*(flat.addressable_shards for flat in packed.values()), strict=True)
+        return [int(x) for x in [_checksum([shard.data for shard in copy]) for copy in copies]]
+
+    def get(self, packed: Packed) -> TrainState:
+        """A NumPy copy of the state, which later steps do not disturb."""
+        return self._packing.unpack(jax.tree.map(lambda x: np.array(x.addressable_data(0)), packed))
+
+    def prefetch(self, batches: Iterable[HostBatch]) -> Iterator[Batch]:
+        """Starts each batch's transfer a step early, so that it overlaps the computation."""
+        in_flight: collections.deque[Batch] = collections.deque()
+        for batch in batches:
+            in_flight.append(Batch(*jax.device_put(batch, self._split)))
+            if len(in_flight) == BATCHES_IN_FLIGHT:
+                yield in_flight.popleft()
+        yield from in_flight
 
 
 @jax.jit

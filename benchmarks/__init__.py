@@ -1,0 +1,1 @@
+"""rn50 beside its peers. `docs/performance.md` gives the commands and the results."""

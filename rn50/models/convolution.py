@@ -1,0 +1,56 @@
+"""Convolution with PyTorch's padding, which is equal on all sides. Activations are NHWC."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rn50.models.tuning import Tuning
+
+
+def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning) -> Array:
+    size = len(kernel)
+    if tuning.matrix_convs and size == 1:
+        return product(x[:, ::stride, ::stride], kernel[0, 0])
+    if tuning.space_to_depth and (size, stride) == (7, 2):
+        return _stem_on_blocks(x, kernel)
+    return _plain(x, kernel, stride, size // 2)
+
+
+@jax.custom_vjp
+def product(x: Array, matrix: Array) -> Array:
+    """`x @ matrix`. For the matrix's gradient, XLA's CPU code transposes the narrower side."""
+    return x @ matrix
+
+
+def _product_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, matrix = saved
+    rows, grad_rows = (a.reshape(-1, a.shape[-1]) for a in lax.optimization_barrier((x, grad)))
+    x_grad = (grad_rows @ matrix.T).reshape(x.shape)
+    if len(matrix) <= matrix.shape[1]:
+        return x_grad, rows.T @ grad_rows
+    return x_grad, lax.optimization_barrier(grad_rows.T @ rows).T
+
+
+product.defvjp(lambda x, matrix: (x @ matrix, (x, matrix)), _product_backward)
+
+
+def _plain(x: Array, kernel: Array, stride: int, pad: int) -> Array:
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _stem_on_blocks(x: Array, kernel: Array) -> Array:
+    """7x7 at stride 2 is 4x4 at stride 1 on 2x2 blocks. Tensor cores want their 16 channels."""
+    _, height, width, channels = x.shape
+    spare = (0, -channels % 4)
+    x = jnp.pad(x, ((0, 0), (4, 2 + height % 2), (4, 2 + width % 2), spare))
+    kernel = jnp.pad(kernel, ((1, 0), (1, 0), spare, (0, 0)))
+    kernel = _in_blocks(kernel.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
+    return _plain(_in_blocks(x), kernel, stride=1, pad=0)
+
+
+def _in_blocks(x: Array) -> Array:
+    count, height, width, channels = x.shape
+    split = x.reshape(count, height // 2, 2, width // 2, 2 * channels)
+    return split.swapaxes(2, 3).reshape(count, height // 2, width // 2, 4 * channels)

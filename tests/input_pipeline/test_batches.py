@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from input_pipeline import batches, sources
+from input_pipeline.batches import Part
+from input_pipeline.crops import CenterCrop, RandomCrop
+from input_pipeline.errors import DataError
+from input_pipeline.index import Split
+from tests.support import data
+
+WHOLE = RandomCrop(32, min_area=1, max_aspect=1, flip=False)
+
+
+@pytest.fixture(scope="module")
+def split(folders, tmp_path_factory):
+    """Each example's label is its number, to tell them apart."""
+    train = sources.locate(str(folders)).index(tmp_path_factory.mktemp("cache")).train
+    return Split.of_files(train.root, [name.decode() for name in train.files], range(len(train)))
+
+
+def training(split, slots, steps, seed=0, crop=None):
+    part = Part(np.array(slots), batch_size=16, cores=2)
+    return list(batches.training_batches(split, crop or RandomCrop(16), part, seed, steps))
+
+
+def one_image(folder, content, crop):
+    (folder / "image.JPEG").write_bytes(content)
+    split, part = Split.of_files(folder, ["image.JPEG"], [0]), Part(np.arange(1), 1)
+    if isinstance(crop, CenterCrop):
+        return next(batches.evaluation_batches(split, crop, part))[0][0].astype(int)
+    return next(batches.training_batches(split, crop, part, 0, range(1)))[0][0].astype(int)
+
+
+def test_an_epoch_has_each_example_at_most_once_and_drops_its_partial_batch(split):
+    first, second = np.split(
+        np.concatenate([y for _, y in training(split, range(16), range(8))]), 2
+    )
+    assert len(set(first)) == len(set(second)) == 64
+    assert set(first) != set(second)
+
+
+def test_a_batch_depends_only_on_the_seed_and_the_step(split):
+    from_start = training(split, range(16), range(7))
+    (resumed,) = training(split, range(16), range(6, 7))
+    np.testing.assert_array_equal(resumed[0], from_start[6][0])
+    assert not np.array_equal(training(split, range(16), range(1), seed=1)[0][1], from_start[0][1])
+
+
+def test_a_host_reads_only_its_slots_and_its_padding_is_black(split, monkeypatch):
+    ((images, labels),) = training(split, range(16), range(5, 6))
+    read, original = [], Split.read
+    monkeypatch.setattr(Split, "read", lambda s, wanted: read.extend(wanted) or original(s, wanted))
+    ((own_images, own_labels),) = training(split, [[8, 9], [13, -1]], range(5, 6))
+    assert own_labels.tolist() == [[labels[8], labels[9]], [labels[13], -1]]
+    assert read == labels[[8, 9, 13]].tolist()
+    np.testing.assert_array_equal(own_images.reshape(4, 16, 16, 3)[:3], images[[8, 9, 13]])
+    assert not own_images[1, 1].any()
+
+
+def test_evaluation_has_every_example_once(split):
+    parts = [Part(slots, 16) for slots in np.arange(16).reshape(2, 8)]
+    hosts = [list(batches.evaluation_batches(split, CenterCrop(8, 9), part)) for part in parts]
+    assert [len(host) for host in hosts] == [5, 5]
+    labels = np.concatenate([labels for host in hosts for _, labels in host])
+    assert sorted(labels[labels >= 0]) == list(range(70))
+
+
+def test_the_evaluation_view_is_pillows_resize_and_centre_crop(tmp_path):
+    image = data.picture(0, size=(90, 151))
+    expected = image.resize((67, 40), Image.BILINEAR).crop((18, 4, 50, 36))
+    found = one_image(tmp_path, data.encoded(image, "PNG"), CenterCrop(32, 40))
+    assert np.abs(found - np.asarray(expected)).max() <= 1
+
+
+def test_antialiasing_is_a_choice(tmp_path):
+    stripes = Image.fromarray(np.tile(np.uint8([0, 255, 0]), (96, 32)))
+    content = data.encoded(stripes, "PNG")
+    smooth = RandomCrop(32, min_area=1, max_aspect=1, antialias=True)
+    assert one_image(tmp_path, content, WHOLE).min() == 255
+    assert abs(one_image(tmp_path, content, smooth).mean() - 85) < 3
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        ("RGB", "JPEG"),
+        ("L", "JPEG"),
+        ("CMYK", "JPEG"),
+        ("RGBA", "PNG"),
+        ("P", "GIF"),
+        ("RGB", "WEBP"),
+    ],
+)
+def test_images_are_decoded_by_content_with_the_right_colours(tmp_path, mode, kind):
+    content = data.encoded(data.picture(0, size=(32, 32)).convert(mode), kind)
+    found = one_image(tmp_path, content, WHOLE)
+    with Image.open(tmp_path / "image.JPEG") as stored:
+        assert np.abs(found - np.asarray(stored.convert("RGB"))).max() <= 2
+
+
+@pytest.mark.parametrize("keep", [0, 2, 700])
+def test_a_bad_image_is_named(tmp_path, keep):
+    with pytest.raises(DataError, match=f"Cannot decode {tmp_path}/image.JPEG"):
+        one_image(tmp_path, data.encoded(data.picture(0, size=(99, 99)))[:keep], WHOLE)

@@ -1,0 +1,74 @@
+import sys
+
+import pytest
+
+from tests.support import data, jobs
+
+
+def train_py(*arguments, cwd):
+    return jobs.Task([sys.executable, data.ROOT / "train.py", *arguments], cwd=cwd)
+
+
+def test_help_shows_rn50s_own_flags_and_imports_nothing_slow():
+    task = jobs.Task([sys.executable, "-X", "importtime", "train.py", "--help"]).expect()
+    assert all(f"--{flag}" in task.out for flag in ("config", "workdir", "dry_run", "process_id"))
+    imported = {line.rpartition("|")[2].strip() for line in task.err.splitlines()}
+    assert "absl.flags" in imported
+    assert not imported & {"jax", "tensorflow", "numpy", "orbax"}
+    assert "--config.data.path=" in jobs.rn50("train", "--helpfull").expect().out
+
+
+def test_on_a_laptop_the_gpu_config_says_what_it_wants_and_what_to_try(tmp_path):
+    task = train_py(f"--config={data.ROOT}/configs/rn50_4gpu.py", cwd=tmp_path).expect(2)
+    for part in ("wants 4 GPUs", "wants ImageNet", "TFDS_DATA_DIR", "image-net.org", "make demo"):
+        assert part in task.err
+    assert (task.out, list(tmp_path.iterdir())) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a config"),
+        (["--config=nowhere.py"], "bundled names: demo"),
+        (["configs/demo.py"], "Did you mean --config=configs/demo.py?"),
+        (["--config=demo", "--workdri=x"], "Did you mean --workdir?"),
+        (["--config=demo", "--batch_size=8"], "Did you mean --config.batch_size?"),
+        (["--config.stepz", "3", "--config=demo"], "Did you mean steps?"),
+        (["--config=demo", "--config.data.path=/no/such/data"], "/no/such/data does not exist"),
+        (["--config=demo", "--config.platform=gpu"], "wants 2 GPUs"),
+        (["--config=demo", "--config.devices=8"], "too few for 8 devices"),
+        (["--config=demo", "--process_id=1"], "go together"),
+        (["--config=demo", "--config.data.path=synthetic", "--workdir=/dev/null/x"], "no folder"),
+    ],
+)
+def test_bad_input_gives_exit_2_and_one_message_and_writes_nothing(arguments, message, tmp_path):
+    task = train_py(*arguments, cwd=tmp_path).expect(2)
+    assert task.err.count(message) == 1
+    assert "Traceback" not in task.err
+    assert (task.out, list(tmp_path.iterdir())) == ("", [])
+
+
+def test_a_dry_run_needs_no_gpu_and_writes_nothing(folders, tmp_path):
+    flags = "--config=rn50_4gpu", f"--config.data.path={folders}", "--dry_run"
+    small = "--config.batch_size=16", "--config.group_size=4"
+    task = train_py(*flags, *small, cwd=tmp_path).expect(0)
+    assert "1 host x 4 devices" in task.out
+    assert "are fine" in task.out
+    assert list(tmp_path.iterdir()) == []
+    assert "more than the 70 training images" in train_py(*flags, cwd=tmp_path).expect(2).err
+
+
+def test_synthetic_data_trains_saves_by_minutes_and_profiles(tmp_path):
+    settings = {"checkpoint__every_steps": 0, "checkpoint__every_minutes": 0.001, "steps": 30}
+    settings |= {"profile__after_step": 2, "profile__steps": 2, "checkpoint__keep": 30}
+    jobs.train("synthetic", tmp_path, fault="slow_reader(0.02)", **settings).expect()
+    assert len(jobs.saved_steps(tmp_path)) > 2
+    assert jobs.losses(tmp_path)[-1][1] < jobs.losses(tmp_path)[0][1]
+    assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+
+
+def test_a_changed_recipe_is_refused_and_nothing_stored_is_touched(folders, reference):
+    before = jobs.snapshot(reference)
+    task = jobs.train(folders, reference, batch_size=8).expect(2)
+    assert "batch_size was 16 and is 8" in task.err
+    assert jobs.snapshot(reference) == before

@@ -1,0 +1,111 @@
+"""Each faster form, with its hand-written gradient, against autodiff of the plain one."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from rn50.models import convolution, norm, pooling, tuning
+from rn50.models.resnet import Architecture, ResNet
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+def assert_same_with_gradients(fast, plain, *arguments, tolerance=1e-9):
+    def evaluate(function):
+        def run(*arguments):
+            result, pull_back = jax.vjp(function, *arguments)
+            return result, pull_back(jax.tree.map(lambda y: normal(99, *y.shape), result))
+
+        return jax.tree.leaves(jax.jit(run)(*arguments))
+
+    for found, expected in zip(evaluate(fast), evaluate(plain), strict=True):
+        assert found.dtype == np.float64
+        np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [(8, 8), (7, 9), (6, 5), (1, 1), (2, 3)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_the_indexed_pool(float64, size, ties):
+    x = normal(0, 2, *size, 3)
+    x = np.round(x) if ties else x - 5  # All negative, so that padding with 0 would show.
+    assert_same_with_gradients(pooling.indexed, pooling.plain, x)
+
+
+@pytest.mark.parametrize(("relu", "has_shortcut"), [(r, s) for r in (1, 0) for s in (1, 0)])
+@pytest.mark.parametrize("form", ["fused", "folded"])
+def test_the_norms(float64, form, relu, has_shortcut):
+    x, matrix = normal(0, 3, 5, 7, 4) + 2, normal(1, 4, 6)
+    scale, bias, shortcut = normal(2, 6), normal(3, 6), np.maximum(normal(4, 3, 5, 7, 6), 0)
+    scale[0] = bias[0] = 0  # As a block starts: the ReLU's input is exactly 0 in many places.
+
+    def after_product(function, x, matrix, *rest):
+        return function(x @ matrix, *rest, relu)
+
+    fast = {
+        "fused": functools.partial(after_product, norm.fused),
+        "folded": lambda *arguments: norm.folded(*arguments, relu),
+    }[form]
+    arguments = x, matrix, scale, bias, shortcut if has_shortcut else None
+    assert_same_with_gradients(fast, functools.partial(after_product, norm.plain), *arguments)
+
+
+@pytest.mark.parametrize("image", [(12, 12), (11, 14), (3, 1)])
+@pytest.mark.parametrize(
+    ("size", "stride", "channels", "features"),
+    [(7, 2, 3, 5), (1, 1, 3, 8), (1, 2, 8, 3), (3, 1, 4, 5), (3, 2, 4, 5)],
+)
+def test_the_convolutions(float64, image, size, stride, channels, features):
+    everything = tuning.Tuning(*[True] * len(tuning.PLAIN))
+    fast, plain = (
+        functools.partial(convolution.convolve, stride=stride, tuning=chosen)
+        for chosen in (everything, tuning.PLAIN)
+    )
+    x, kernel = normal(0, 2, *image, channels), normal(1, size, size, channels, features)
+    assert_same_with_gradients(fast, plain, x, kernel)
+
+
+def network_gradient(chosen, dtype):
+    """Of two groups, as the step takes it. The first stage is large enough to be folded."""
+    model = ResNet(Architecture((2, 1), True, width=8), 5, zero_init_residual=False, tuning=chosen)
+    images = jnp.asarray(normal(0, 2, 4, 45, 48, 3), dtype)
+    variables = jax.jit(lambda: model.init(jax.random.key(0), images[0], False))()
+
+    def loss(params):
+        apply = functools.partial(model.apply, variables | {"params": params}, train=True)
+        logits, stats = jax.vmap(lambda x: apply(x, mutable="batch_stats"))(images)
+        return jnp.sum(logits * normal(1, *logits.shape)), stats
+
+    return [ravel_pytree(t)[0] for t in jax.jit(jax.grad(loss, has_aux=True))(variables["params"])]
+
+
+def distance(found, expected):
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return network_gradient(tuning.PLAIN, jnp.float32)
+
+
+@pytest.mark.parametrize("chosen", [tuning.GPU, tuning.CPU], ids=["gpu", "cpu"])
+def test_a_whole_network_has_the_plain_gradients_and_statistics(chosen, exact):
+    for found, expected in zip(network_gradient(chosen, jnp.float32), exact, strict=True):
+        assert 0 < distance(found, expected) < 1e-4  # 0 would mean that nothing was switched on.
+
+
+def test_the_gpus_form_loses_no_more_to_bfloat16_than_the_plain_one(exact):
+    tuned, plain = (network_gradient(chosen, jnp.bfloat16) for chosen in (tuning.GPU, tuning.PLAIN))
+    for found, baseline, expected in zip(tuned, plain, exact, strict=True):
+        assert distance(found, expected) < 1.25 * distance(baseline, expected)

@@ -1,0 +1,140 @@
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rn50.models import tuning
+from rn50.training.evaluation import eval_step, evaluate, label_ranks
+from rn50.training.layout import Layout
+from rn50.training.recipe import Recipe
+from rn50.training.replicas import Replicas
+from rn50.training.step import train_step
+from tests.support import tiny_config
+
+RNG = np.random.default_rng(0)
+# Each group has its own brightness, so that statistics over the whole batch would differ.
+IMAGES = (RNG.integers(0, 128, (16, 16, 16, 3)) + np.arange(16)[:, None, None, None] * 8).astype(
+    "u1"
+)
+LABELS = RNG.integers(0, 10, 16, dtype=np.int32)
+
+
+class Rig:
+    """Three devices for four groups, so a third of the step is padding."""
+
+    def __init__(self, precision):
+        self.recipe = Recipe.from_config(tiny_config.get_config(), 10, 70, precision, tuning.GPU)
+        self.initial = jax.device_get(self.recipe.initial_state())
+        self.replicas = Replicas(self.recipe.state_shapes, jax.devices()[:3])
+        self.step = self.replicas.updating(functools.partial(train_step, self.recipe))
+
+    def batch(self, count=16):
+        slots = Layout(16, 4, local_devices=3).slots(0)
+        labels = np.where((slots >= 0) & (slots < count), LABELS[slots], -1)
+        return next(self.replicas.prefetch([(IMAGES[slots], labels)]))
+
+    def after_one_step(self):
+        state, metrics = self.step(self.replicas.put(self.initial), self.batch())
+        return self.replicas.get(state), metrics
+
+
+@pytest.fixture(scope="module")
+def rig():
+    return Rig("float32")
+
+
+def numpy_input():
+    return (IMAGES / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def test_running_statistics_match_numpy_with_several_groups_and_padding(rig):
+    def convolve(x, kernel):
+        padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        return np.einsum("nhwcij,ijcf->nhwf", windows, kernel)
+
+    found, x = rig.after_one_step()[0].batch_stats, numpy_input()
+    layers = [
+        (rig.initial.params["stem"], found["stem"]),
+        (rig.initial.params["stage1_block1"]["conv1"], found["stage1_block1"]["conv1"]),
+    ]
+    for params, stats in layers:
+        groups = convolve(x, params["kernel"]).reshape(4, -1, 16)
+        np.testing.assert_allclose(stats["mean"], 0.1 * groups.mean(1).mean(0), atol=1e-6)
+        np.testing.assert_allclose(stats["var"], 0.9 + 0.1 * groups.var(1, ddof=1).mean(0), 2e-6)
+        unit = (groups - groups.mean(1, keepdims=True)) / np.sqrt(
+            groups.var(1, keepdims=True) + 1e-5
+        )
+        x = np.maximum(unit, 0).reshape(16, 16, 16, 16)
+
+
+def test_the_loss_and_the_gradient_are_those_of_the_groups_taken_one_by_one(rig):
+    model, initial = rig.recipe.model.clone(tuning=tuning.PLAIN), rig.initial
+
+    @jax.jit
+    @jax.value_and_grad
+    def of_group(params, images, labels):
+        variables = {"params": params, "batch_stats": initial.batch_stats}
+        logits, _ = model.apply(variables, images, train=True, mutable="batch_stats")
+        targets = 0.9 * jax.nn.one_hot(labels, 10) + 0.1 / 10
+        return -jnp.sum(targets * jax.nn.log_softmax(logits)) / 16
+
+    groups = zip(np.split(numpy_input(), 4), np.split(LABELS, 4), strict=True)
+    loss, grads = jax.tree.map(
+        lambda *parts: sum(parts), *(of_group(initial.params, *g) for g in groups)
+    )
+    state, metrics = rig.after_one_step()
+    assert metrics.loss == pytest.approx(loss, rel=1e-5)
+    for velocity, grad, param in zip(
+        *map(jax.tree.leaves, (state.opt_state["momentum"], grads, initial.params)), strict=True
+    ):
+        np.testing.assert_allclose(velocity, grad + (param.ndim > 1) * param / 32768, atol=1e-5)
+
+
+def test_the_state_is_donated_and_the_step_compiles_once_and_waits_for_nothing(rig, caplog):
+    first, batch = rig.replicas.put(rig.initial), rig.batch()
+    state, _ = rig.step(first, batch)
+    assert all(buffer.is_deleted() for buffer in first.values())
+    with jax.log_compiles(), caplog.at_level(logging.WARNING), jax.transfer_guard("disallow"):
+        for _ in range(2):
+            state, _ = rig.step(state, batch)
+    assert "Compiling" not in caplog.text
+    assert rig.replicas.get(state).step == 3
+    assert len(set(rig.replicas.checksums(state))) == 1
+
+
+def test_bfloat16_computes_over_float32_weights(rig):
+    (state, metrics), (_, exact) = Rig("bfloat16").after_one_step(), rig.after_one_step()
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
+    assert 0 < abs(metrics.loss - exact.loss) < 0.02
+
+
+def test_evaluation_matches_numpy_and_counts_no_padding(rig):
+    step = rig.replicas.reading(functools.partial(eval_step, rig.recipe))
+    sums_of = functools.partial(step, rig.replicas.put(rig.initial))
+    record = evaluate(7, sums_of, [rig.batch(), rig.batch(), rig.batch(count=5)])
+
+    variables = {"params": rig.initial.params, "batch_stats": rig.initial.batch_stats}
+    logits = jax.jit(functools.partial(rig.recipe.model.apply, train=False))(
+        variables, numpy_input()
+    )
+    seen = np.r_[0:16, 0:16, 0:5]
+    scores, labels = log_softmax(logits)[seen], LABELS[seen]
+    hits = np.argsort(-scores)[:, :5] == labels[:, None]
+    expected = -scores[np.arange(37), labels].mean(), hits[:, 0].mean(), hits.any(1).mean()
+    assert record == pytest.approx((7, *expected, 37), rel=1e-5)
+
+
+def test_equal_or_nan_logits_are_no_free_hit():
+    logits = jnp.array([[0.0, 0, 0], [0, 0, 0], [jnp.nan] * 3])
+    ranks = label_ranks(logits, jnp.array([0, 2, 0]))
+    assert ranks[:2].tolist() == [0, 2]
+    assert ranks[2] >= 5

@@ -1,0 +1,1 @@
+"""What the tests share: data that they make, and real processes under a deadline."""

@@ -1,0 +1,83 @@
+"""Datasets for the tests: made here, or laid out from the shared photos where those exist."""
+
+import csv
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared/data"
+CLASSES = ("ant", "bee", "cat")
+
+
+def needs_shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs ../shared/data/{name}, which is ImageNet's and not in the repository")
+    return SHARED / name
+
+
+def picture(seed, label=0, size=None):
+    """Smooth noise with a tint that gives the class away."""
+    rng = np.random.default_rng(seed)
+    height, width = size or rng.integers(24, 56, 2)
+    coarse = rng.integers(0, 160, (6, 6, 3))
+    coarse[..., label % 3] += 90
+    return Image.fromarray(coarse.astype(np.uint8)).resize((width, height), Image.BICUBIC)
+
+
+def encoded(image, kind="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write_folders(root, train=70, validation=37):
+    for split, count, first_seed in (("train", train, 0), ("val", validation, 10_000)):
+        for number in range(count):
+            label = number % len(CLASSES)
+            path = root / split / CLASSES[label] / f"{number:04}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(encoded(picture(first_seed + number, label)))
+    return root
+
+
+def shared_photos():
+    """Each photo's path and its row of `photos.csv`."""
+    folder = needs_shared("photos")
+    with needs_shared("photos.csv").open() as file:
+        return [(folder / row["file"], row) for row in csv.DictReader(file)]
+
+
+def link_shared_photos(root):
+    for split in ("train", "val"):
+        for path, row in shared_photos():
+            link = root / split / row["synset"] / path.name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+    return root
+
+
+def write_tfds(folders, data_dir, name="built", file_format="tfrecord"):
+    """The same examples as a dataset from TFDS's own builder."""
+    import tensorflow_datasets as tfds
+
+    classes = sorted(path.name for path in (folders / "train").iterdir())
+
+    def examples(split):
+        for path in sorted((folders / split).glob("*/*")):
+            yield str(path.relative_to(folders)), {"image": str(path), "label": path.parent.name}
+
+    features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=classes)}
+    builder = tfds.dataset_builders.store_as_tfds_dataset(
+        name=name,
+        version="1.0.0",
+        features=tfds.features.FeaturesDict(features),
+        split_datasets={"train": examples("train"), "validation": examples("val")},
+        data_dir=str(data_dir),
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3),
+        file_format=file_format,
+    )
+    return Path(builder.data_dir)
