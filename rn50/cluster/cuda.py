@@ -1,6 +1,7 @@
 """The GPUs that this process may use, asked of the CUDA driver before JAX takes hold of them."""
 
 import ctypes
+import importlib.util
 from typing import NamedTuple
 
 from rn50.errors import InputError
@@ -14,6 +15,10 @@ class Gpu(NamedTuple):
     name: str
     uuid: str
     capability: tuple[int, int]
+
+
+def jax_has_cuda() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def visible_gpus() -> list[Gpu]:

@@ -1,7 +1,6 @@
 """Which devices each process takes. It is settled before JAX starts, and never falls back."""
 
 import dataclasses
-import importlib.util
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from rn50.config import Config
 from rn50.errors import InputError
 
 _OLDEST_GPU = (7, 5)  # Turing. cuDNN 9.11 dropped those before it.
-_FIRST_WITH_BFLOAT16 = (8, 0)
+FIRST_WITH_BFLOAT16 = (8, 0)
 
 
 class NoGpuError(InputError):
@@ -57,7 +56,7 @@ def choose(config: Config, peers: Peers) -> Devices:
         host=launch.host if launch.launcher else str(launch.process),
         gpus=len(gpus),
         view=zlib.crc32(" ".join(gpu.uuid for gpu in gpus).encode()),
-        has_bfloat16=all(gpu.capability >= _FIRST_WITH_BFLOAT16 for gpu in gpus),
+        has_bfloat16=all(gpu.capability >= FIRST_WITH_BFLOAT16 for gpu in gpus),
     )
     tasks = [_Task(*task) for task in peers.gather("finding devices", me)]
     neighbours = [task for task in tasks if task.host == me.host]
@@ -122,7 +121,7 @@ def _require_usable(gpus: Sequence[cuda.Gpu]) -> None:
                 f"{gpu.name} has compute capability {gpu.capability[0]}.{gpu.capability[1]}, and "
                 "cuDNN needs 7.5 (Turing) or later. Use a newer GPU, or --config.platform=cpu."
             )
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not cuda.jax_has_cuda():
         raise InputError(
             f"This host has a GPU ({gpus[0].name}), but JAX is installed without CUDA. Run "
             "`make setup CUDA=1` or `pip install 'jax[cuda12]'`, or pass --config.platform=cpu."

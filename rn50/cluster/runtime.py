@@ -25,7 +25,7 @@ class Coordinator(NamedTuple):
     address: str
     bind_address: str | None
     process: int
-    count: int
+    processes: int
 
 
 def find_coordinator(peers: Peers) -> Coordinator | None:
@@ -44,18 +44,21 @@ def find_coordinator(peers: Peers) -> Coordinator | None:
     return Coordinator(address, bind_address, peers.process, peers.count)
 
 
-def start(devices: Devices, coordinator: Coordinator | None = None) -> list[jax.Device]:
+def start(
+    devices: Devices, coordinator: Coordinator | None = None, cached: bool = True
+) -> list[jax.Device]:
     """This process's devices. Nothing may have been computed with JAX before."""
     on_gpu = devices.platform == "gpu"
     jax.config.update("jax_platforms", "cuda,cpu" if on_gpu else "cpu")
     if on_gpu:
         xla_flags.set_gpu_defaults(os.environ)
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices.positions)))
-        if devices.precision == "float32":  # Or Ampere and later would round products to 10 bits.
-            jax.config.update("jax_default_matmul_precision", "highest")
     else:
         jax.config.update("jax_num_cpu_devices", devices.count)
-    _use_compile_cache(devices)
+    if devices.precision == "float32":  # Or Ampere and later would round products to 10 bits.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    if cached:
+        _use_compile_cache(devices)
     if coordinator is not None:
         _join(coordinator, devices)
     try:
@@ -74,7 +77,7 @@ def _join(coordinator: Coordinator, devices: Devices) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator.address,
-        coordinator.count,
+        coordinator.processes,
         coordinator.process,
         local_device_ids=list(devices.positions) if devices.platform == "gpu" else None,
         cluster_detection_method="deactivate",  # It would give each task one GPU.
@@ -86,7 +89,7 @@ def _join(coordinator: Coordinator, devices: Devices) -> None:
 
 def _use_compile_cache(devices: Devices) -> None:
     """JAX treats a cache that cannot be read or written as a miss."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Code for one CPU may not run on another, and hosts often share a home folder.
         folder = "gpu" if devices.platform == "gpu" else f"cpu-{_cpu_features():08x}"
         jax.config.update("jax_compilation_cache_dir", str(paths.cache_dir("compiled") / folder))

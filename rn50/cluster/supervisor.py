@@ -181,10 +181,12 @@ class _Supervisor:
     def _report(self, outcome: Outcome, died: bool = False) -> None:
         """Only the hub can tell whether this is the first cause, if there is a hub to ask."""
         self._tell_hub("fault", outcome, died)
-        if self._hub is None:
-            asyncio.get_running_loop().call_later(
-                _UNREACHED_SECONDS, lambda: self._hub or self._decide(outcome)
-            )
+
+        def decide_alone() -> None:
+            if self._hub is None:
+                self._decide(outcome)
+
+        asyncio.get_running_loop().call_later(_UNREACHED_SECONDS, decide_alone)
 
     def _tell_hub(self, *message: Any) -> None:
         if self._hub is None:

@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 def users_settings(env: Mapping[str, str] = os.environ) -> Environment:
     """What NCCL will see: its two files, and over them the environment."""
-    found = {}
+    found: Environment = {}
     for name in ("/etc/nccl.conf", env.get("NCCL_CONF_FILE", "~/.nccl.conf")):
         path = Path(os.path.expanduser(name))
         if os.access(path, os.R_OK):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Self
 
 import rn50
 from rn50 import files, settings
-from rn50.cluster import devices as device_choice
 from rn50.cluster import allocator, host
+from rn50.cluster import devices as device_choice
 from rn50.cluster.devices import Devices, NoGpuError
 from rn50.cluster.peers import Peers
 from rn50.commands import config_file, datasets

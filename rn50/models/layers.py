@@ -32,7 +32,8 @@ class ConvNorm(nn.Module):
         after = scale, bias, shortcut, self.relu
 
         if self.train and self._is_worth_folding(x):
-            y, (mean, var) = norm.folded(*self._tied(x, kernel[0, 0]), *after)
+            x, matrix = self._tied(x, kernel[0, 0])
+            y, (mean, var) = norm.folded(x, matrix, *after)
         else:
             y = convolve(*self._tied(x, kernel.astype(x.dtype)), self.stride, self.tuning)
             if not self.train:

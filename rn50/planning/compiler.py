@@ -1,6 +1,6 @@
 """Compiles a per-device step with XLA's GPU compiler, for cards that this machine need not have."""
 
-import importlib.util
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +9,13 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rn50.errors import InputError
 from rn50.planning import program
 from rn50.planning.cards import Card
-from rn50.training.recipe import Tree
+from rn50.training.layout import Layout
+from rn50.training.recipe import Batch, Recipe, Tree
 from rn50.training.reduction import AXIS
+from rn50.training.replicas import Packing, mapped_over
+from rn50.training.step import train_step
 
 
 class Compiled(NamedTuple):
@@ -32,12 +34,14 @@ class Compiled(NamedTuple):
         return sum(kernel.runs for kernel in self.kernels if kind in (None, kernel.kind))
 
 
-def require_cuda_wheels() -> None:
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        raise InputError(
-            "Planning needs XLA's GPU compiler, though no GPU. Install it with "
-            "`make setup CUDA=1` or `pip install 'jax[cuda12]'` (about 6 GB)."
-        )
+def compile_step(card: Card, recipe: Recipe, layout: Layout) -> Compiled:
+    """The very step that training runs."""
+    slots, size = layout.slots(0).shape[1:], recipe.config.data.train_size
+    images = jax.ShapeDtypeStruct((*slots, size, size, 3), np.uint8)
+    batch: Tree = Batch(images, jax.ShapeDtypeStruct(slots, np.int32))  # type: ignore[arg-type]
+    packing = Packing(recipe.state_shapes)
+    step = packing.around(functools.partial(train_step, recipe))
+    return compile_for(card, layout.devices, step, packing.shapes, batch)
 
 
 def compile_for(
@@ -59,14 +63,7 @@ def compile_for(
         shape = (devices,) * len(spec) + leaf.shape
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    mapped = jax.shard_map(
-        lambda state, batch: step(state, jax.tree.map(lambda leaf: leaf[0], batch)),
-        mesh=mesh,
-        in_specs=(whole, split),
-        out_specs=whole,
-        check_vma=False,
-    )
-    lowered = jax.jit(mapped, donate_argnums=(0,) if donate else ()).lower(
+    lowered = mapped_over(mesh, step, donate).lower(
         jax.tree.map(lambda leaf: placed(leaf, whole), state),
         jax.tree.map(lambda leaf: placed(leaf, split), batch),
     )

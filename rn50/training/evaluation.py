@@ -51,5 +51,5 @@ def evaluate(step: int, sums_of: Callable[[Batch], _Sums], batches: Iterable[Bat
         jax.block_until_ready(
             sums[-2:-1]
         )  # Stay one batch ahead, or batches pile up on the device.
-    loss, top1, top5, count = np.sum(jax.device_get(sums), axis=0, dtype=np.float64).tolist()
+    loss, top1, top5, count = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
     return EvalRecord(step, loss / count, top1 / count, top5 / count, round(count))

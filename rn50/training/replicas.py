@@ -48,7 +48,7 @@ class Packing:
             dtype = leaf.dtype.name
             start, ends[dtype] = ends[dtype], ends[dtype] + math.prod(leaf.shape)
             leaves.append(packed[dtype][start : ends[dtype]].reshape(leaf.shape))
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
 
     def around(self, step: Update[TrainState]) -> Update[Packed]:
         def train_step(packed: Packed, batch: Batch) -> tuple[Packed, Tree]:
@@ -110,6 +110,18 @@ class Replicas:
             if len(in_flight) == BATCHES_IN_FLIGHT:
                 yield in_flight.popleft()
         yield from in_flight
+
+
+def mapped_over(mesh: Mesh, step: Callable[[Tree, Tree], Tree], donate: bool = True) -> Any:
+    """What pmap makes of a step, for devices that pmap cannot take: a few, or absent ones."""
+    mapped = jax.shard_map(
+        lambda state, batch: step(state, jax.tree.map(lambda leaf: leaf[0], batch)),
+        mesh=mesh,
+        in_specs=(PartitionSpec(), PartitionSpec(AXIS)),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )
+    return jax.jit(mapped, donate_argnums=(0,) if donate else ())
 
 
 @jax.jit

@@ -3,8 +3,10 @@
 The patches are applied in the worker, so that the supervisor stays as small as it really is.
 """
 
+import dataclasses
 import errno
 import itertools
+import json
 import os
 import signal
 import sys
@@ -43,60 +45,118 @@ def before_batch(number, action, kind="training"):
 
 
 def at(moment, action):
-    from rn50.training import checkpoints, loop, saver
+    from rn50.training import checkpoints, loop
 
     if moment == "start-up":
         before(job.Job, "recipe", action)
     elif moment == "compile":
         before(loop, "train_step", action)
-    elif moment == "training":
-        before_batch(7, action)
     elif moment == "evaluation":
-        before_batch(2, action, "evaluation")
-    elif moment == "save":
-        before(saver.Saver, "save", action, call=2)
-    else:
-        assert moment == "write", moment
+        before_batch(1, action, "evaluation")
+    elif moment == "write":
+        before(checkpoints.Checkpoints, "save", action)
+    elif moment == "after a save":
         before(checkpoints.Checkpoints, "save", action, call=2)
+    else:
+        before_batch(moment, action)  # The loop reads one batch ahead.
 
 
-def send(name, moment="training", to="supervisor"):
+def send(name, moment, to="supervisor"):
     def action():
         number = signal.Signals[name]
-        for pid in {"supervisor": [os.getppid()], "worker": [os.getpid()], "both": [0]}[to]:
-            os.kill(pid, number)
-        time.sleep(1)  # A tiny run would be over before the news had spread.
+        os.kill({"supervisor": os.getppid(), "worker": os.getpid(), "both": 0}[to], number)
+        time.sleep(2)  # A tiny run would be over before the news had spread.
 
     at(moment, action)
 
 
-def explode(moment="training"):
+def explode(moment, flag_file):
     def action():
+        Path(flag_file).touch()
         raise ZeroDivisionError("put here by the test")
 
     at(moment, action)
 
 
-def stall(moment="training"):
+def stall(moment, flag_file=os.devnull):
     def stuck_in_the_test():
+        Path(flag_file).write_text("")
         time.sleep(3600)
 
     at(moment, stuck_in_the_test)
+
+
+def slow_index(seconds):
+    from input_pipeline.formats import folders
+
+    original = folders.in_parallel
+
+    def slowly(*args):
+        for result in original(*args):
+            time.sleep(seconds)
+            yield result
+
+    folders.in_parallel = slowly
+
+
+def slow_devices(seconds):
+    from rn50.training import measuring
+
+    stepping = measuring._stepping
+
+    def slowed(*arguments):
+        advance = stepping(*arguments)
+        return lambda: time.sleep(seconds) or advance()
+
+    measuring._stepping = slowed
+
+
+def lack_cuda():
+    from rn50.cluster import cuda
+
+    cuda.jax_has_cuda = lambda: False
+
+
+def hang_with_peer_to_peer(folder, hangs):
+    """Takes the GPU's way through start-up on CPU devices, with the real probe in its child."""
+    from rn50.cluster import runtime, startup, transport
+
+    connect, run_killably, start = startup.connect, transport.run_killably, runtime.start
+    try_in_child = startup.try_in_child
+
+    def on(platform, function):
+        return lambda devices, *rest: function(
+            dataclasses.replace(devices, platform=platform), *rest
+        )
+
+    def failing(command, extra, *rest):
+        if hangs and "NCCL_P2P_DISABLE" not in extra:
+            command = [sys.executable, "-c", "import time; time.sleep(600)"]
+        return run_killably(command, extra, *rest)
+
+    def noting(*arguments):
+        Path(folder, f"{os.getpid()}.json").write_text(json.dumps(os.getenv("NCCL_P2P_DISABLE")))
+        return start(*arguments)
+
+    startup.connect, startup.try_in_child = on("gpu", connect), on("cpu", try_in_child)
+    transport.run_killably, runtime.start = failing, on("cpu", noting)
 
 
 def slow_reader(seconds):
     before_batch("each", lambda: time.sleep(seconds))
 
 
-def pause(flag_file, moment="training"):
-    """Makes the file, and waits until the test has removed it."""
+def pause(flag_file, moment, starts=None):
+    """Makes the file, and waits until the test has removed it. Under Slurm, only in process 0."""
+    start = sum(int(os.getenv(name, 0)) for name in ("SLURM_RESTART_COUNT", "RN50_RESUBMISSIONS"))
 
     def action():
         Path(flag_file).touch()
         while Path(flag_file).exists():
             time.sleep(0.02)
 
-    at(moment, action)
+    if starts is None or (start < starts and os.environ["SLURM_PROCID"] == "0"):
+        at(moment, action)
 
 
 def run_out_of_memory():
@@ -115,7 +175,7 @@ def fill_disk():
     import resource
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    at("write", lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+    at("after a save", lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
 
 
 def fill_disk_for_metrics():
@@ -128,7 +188,7 @@ def fill_disk_for_metrics():
 
 
 def let_replicas_drift():
-    """Each device keeps a trace of its own labels in one weight."""
+    """Each device keeps a trace of its own images in one weight."""
     from rn50.training import loop
 
     step = loop.train_step
@@ -143,13 +203,10 @@ def let_replicas_drift():
 
 def pretend(**facts):
     import rn50
-    from rn50.cluster import host, memory
-    from rn50.training import run_folder
+    from rn50.cluster import memory
 
     if "version" in facts:
         rn50.__version__ = facts["version"]
-    if "source" in facts:
-        host.source_hash = run_folder.source_hash = lambda: facts["source"]
     if "memory" in facts:
         memory.read = lambda: memory.Memory(*facts["memory"])
 

@@ -122,14 +122,20 @@ def expect_all(tasks, code=0, seconds=DEADLINE):
     return [task.expect(code, deadline - time.monotonic()) for task in tasks]
 
 
-def wait_for(condition, *tasks, seconds=DEADLINE):
+def wait_for(condition, *tasks, seconds=DEADLINE, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         report = "\n".join(task.out + task.err for task in tasks)
         assert time.monotonic() < deadline, f"Timed out:\n{report}"
         assert all(task.code is None for task in tasks) or condition(), f"Ended early:\n{report}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
+
+
+def release(flag):
+    """Lets a paused run go on, once a signal that was sent by way of Slurm has surely arrived."""
+    time.sleep(3)
+    flag.unlink()
 
 
 def rows(workdir, kind):

@@ -5,7 +5,6 @@ import pty
 import subprocess
 import sys
 
-import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rn50.reporting.metrics import MetricsWriter
@@ -78,5 +77,5 @@ def test_a_resume_leaves_each_row_once_even_after_a_line_was_cut_short(tmp_path)
     second.write(TrainRecord(2, 8.0, 0.1, 10, 0, 0))
     second.write(EvalRecord(2, float("nan"), 0, 0, 5))
     assert jobs.losses(tmp_path) == [(1, 0.5), (2, 8.0)]
-    assert scalars(tmp_path, "train/loss") == pytest.approx([(1, 0.5), (2, 8.0)])
+    assert scalars(tmp_path, "train/loss") == [(1, 0.5), (2, 8.0)]
     assert jobs.rows(tmp_path, "eval")[0]["loss"] is None

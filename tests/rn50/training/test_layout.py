@@ -31,6 +31,6 @@ def test_much_padding_gets_a_warning_that_names_sizes_which_fill_every_device():
 
 def test_more_devices_than_groups_is_refused():
     with pytest.raises(
-        InputError, match="too few for 4 devices. Use batch_size=128 or group_size=16"
+        InputError, match=r"too few for 4 devices\. Use batch_size=128 or group_size=16"
     ):
         Layout(64, 32, local_devices=4)

@@ -24,7 +24,7 @@ def test_steps_win_over_epochs_and_a_long_warm_up_is_shortened_with_a_notice():
 
 
 def test_a_batch_larger_than_the_data_is_refused():
-    with pytest.raises(InputError, match="more than the 100 training images. Use batch_size=96"):
+    with pytest.raises(InputError, match=r"more than the 100 training images\. Use batch_size=96"):
         Schedule.from_config(Config(), 100)
 
 

@@ -92,7 +92,7 @@ def test_the_loss_and_the_gradient_are_those_of_the_groups_taken_one_by_one(rig)
         lambda *parts: sum(parts), *(of_group(initial.params, *g) for g in groups)
     )
     state, metrics = rig.after_one_step()
-    assert metrics.loss == pytest.approx(loss, rel=1e-5)
+    assert float(metrics.loss) == pytest.approx(float(loss), rel=1e-5)
     for velocity, grad, param in zip(
         *map(jax.tree.leaves, (state.opt_state["momentum"], grads, initial.params)), strict=True
     ):

@@ -1,0 +1,59 @@
+# Each target sets up VENV when it needs to. CUDA=1 or CUDA=0 overrides the look for a driver.
+VENV ?= .venv
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
+PYTHON ?= python3 python3.13 python3.12 python3.11 python
+
+EXTRAS := dev$(if $(filter 1,$(CUDA)),-cuda)
+READY := $(VENV)/.ready-$(EXTRAS)
+BIN := $(VENV)/bin
+COMMA := ,
+
+.PHONY: help setup demo test test-slow test-cluster test-cuda lint
+
+help:
+	@echo "make demo          train a small network on bundled images, on the CPU"
+	@echo "make test          the tests"
+	@echo "make setup         only install (CUDA=1 VENV=DIR on a login node)"
+	@echo "make lint          ruff and mypy"
+	@echo "make test-slow     whole runs of ResNet-50, PyTorch's numbers, the installers"
+	@echo "make test-cluster  faults, a real Slurm and mpirun (installs Debian packages; as root)"
+	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
+
+setup: $(READY)
+
+demo: $(READY)
+	@$(BIN)/python train.py --config=configs/demo.py
+
+test: $(READY)
+	$(BIN)/pytest -q -m "not slow and not cluster and not cuda"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
+
+test-cluster: $(READY)
+	scripts/install_cluster_tools.sh
+	$(BIN)/pytest -q -m cluster
+
+test-cuda:
+	$(MAKE) setup CUDA=1
+	$(BIN)/pytest -q -m cuda
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml | $(BIN)/pip
+	@echo "Installing into $(VENV). This takes a minute or two."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(subst -,$(COMMA),$(EXTRAS))]"
+	@touch $@
+
+$(BIN)/pip:
+	@for python in $(PYTHON); do \
+	  $$python -c 'import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' \
+	    2>/dev/null && exec $$python -m venv $(VENV); \
+	done; \
+	echo "rn50 needs Python 3.11, 3.12 or 3.13 with its venv module, and found none (tried $(PYTHON))."; \
+	echo "Get one with 'apt install python3-venv', 'uv python install 3.12' or your site's"; \
+	echo "'module load python'. If it has another name, run make with PYTHON=/path/to/python."; \
+	exit 2

@@ -1,0 +1,120 @@
+"""Runs rn50 beside its peers, in turns, and prints medians, spread and ratios.
+
+python -m benchmarks.compare input --photos=DIR [--torch_python=PYTHON]
+python -m benchmarks.compare step [--torch_python=PYTHON]
+python -m benchmarks.compare compiled        (needs the CUDA wheels, and no GPU)
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Contender, Runner, interleave, show
+from rn50.cluster import allocator, xla_flags
+from rn50.models import tuning
+
+_CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def compare_input(options: argparse.Namespace) -> None:
+    work = {"folder": str(options.photos.resolve()), "count": options.images}
+    contenders = [
+        Contender("rn50", "benchmarks.inputs:rn50", work),
+        Contender("rn50, antialiased", "benchmarks.inputs:rn50", work | {"antialias": True}),
+        Contender("plain Flax", "benchmarks.inputs:plain_flax", work),
+        *(
+            Contender(
+                f"torchvision, {decoder} decoding",
+                "benchmarks.inputs:torchvision",
+                work | {"decoder": decoder},
+                options.torch_python,
+            )
+            for decoder in ("PIL", "tensor")
+        ),
+        Contender("decoding alone", "benchmarks.inputs:decoding_alone", work),
+        Contender("reader", "benchmarks.inputs:rn50_reader", work | {"count": 8 * options.images}),
+    ]
+    results = interleave(contenders, options.rounds)
+    reader = results.pop("reader")
+    show("Images a CPU-second", {k: [t.per_cpu_second for t in v] for k, v in results.items()})
+    show("Images a second", {"rn50's reader alone": [timing.per_second for timing in reader]})
+
+
+def compare_step(options: argparse.Namespace) -> None:
+    work = {"batch": options.batch, "size": options.size, "steps": 1, "precision": "float32"}
+    ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
+    contenders = [
+        Contender("rn50", "benchmarks.steps:rn50", work | {"form": "cpu"}, env=ours),
+        Contender("plain Flax", "benchmarks.steps:plain_flax", work, env=_CPU),
+        Contender("torchvision", "benchmarks.steps:torchvision", work, options.torch_python, _CPU),
+    ]
+    results = interleave(contenders, options.rounds)
+    show("Images a CPU-second", {k: [t.per_cpu_second for t in v] for k, v in results.items()})
+    show("Images a second", {k: [t.per_second for t in v] for k, v in results.items()})
+
+
+def compare_compiled(_: argparse.Namespace) -> None:
+    switches = [name for name, is_on in tuning.GPU._asdict().items() if is_on]
+    print(f"{'For 4 H100s':<32}{'MB an image':>12}{'kernels':>9}{'all-reduces':>13}{'GB':>7}")
+    for name in ("plain Flax", "rn50", *(f"rn50 without {switch}" for switch in switches)):
+        runner = Runner(Contender(name, "benchmarks.compare:compiled", {"name": name}, env=_CPU))
+        (moved, kernels, all_reduces, temporary), *_times = runner.ask()
+        runner.close()
+        print(
+            f"{name:<32}{moved / 256e6:>12.1f}{kernels:>9}{all_reduces:>13}{temporary / 1e9:>7.2f}"
+        )
+
+
+def compiled(name: str) -> Callable[[], tuple[int, ...]]:
+    """256 images a device, at 224 px, in bfloat16."""
+    if name != "plain Flax":
+        xla_flags.set_gpu_defaults(os.environ)
+    import jax
+
+    from benchmarks import plain_flax
+    from rn50.config import Config
+    from rn50.planning import cards, compiler
+    from rn50.training.layout import Layout
+    from rn50.training.recipe import Recipe
+
+    card, config = cards.CARDS["h100"], Config()
+    if name == "plain Flax":
+        images = jax.ShapeDtypeStruct((256, 224, 224, 3), "bfloat16")
+        batch = images, jax.ShapeDtypeStruct((256,), "int32")
+        state = jax.eval_shape(plain_flax.initial_state)
+        result = compiler.compile_for(card, 4, plain_flax.train_step, state, batch, donate=False)
+    else:
+        chosen = tuning.GPU._replace(**dict.fromkeys(name.split()[2:], False))
+        recipe = Recipe.from_config(config, 1000, 1_281_167, "bfloat16", chosen)
+        result = compiler.compile_step(card, recipe, Layout.of(config, 1, 4))
+    counts = result.launches(), result.launches("all-reduce")
+    return lambda: (result.bytes_moved, *counts, result.temporary_bytes)
+
+
+def main() -> None:
+    comparisons: dict[str, Any] = {
+        "input": compare_input,
+        "step": compare_step,
+        "compiled": compare_compiled,
+    }
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=comparisons)
+    parser.add_argument("--photos", type=Path, help="a folder of JPEG files, for input")
+    parser.add_argument("--torch_python", default=sys.executable, help="one that has torchvision")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--images", type=int, default=2048, help="in a round of input")
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--size", type=int, default=224)
+    options = parser.parse_args()
+    if options.what == "input" and not (options.photos and options.photos.is_dir()):
+        parser.error("input needs --photos, a folder of JPEG files")
+    comparisons[options.what](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""For whoever has a GPU: is rn50's step right there, and is each tuning worth having?
+
+    python benchmarks/gpu_check.py
+
+It needs only JAX, Flax, Optax and NumPy, and also times torchvision if that is installed. It ends
+within `--minutes`, and names what it had no time for. It exits 1 if the check fails.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.harness import Contender, Runner, UnavailableError
+from rn50.cluster import xla_flags
+from rn50.models import tuning
+
+_CHECK = "bfloat16 against float32"
+_LIMITS = {"loss_error": 0.02, "gradient_error": 0.2}
+
+
+def contenders(options: argparse.Namespace) -> list[Contender]:
+    """The most telling come first."""
+    work = {"batch": options.batch, "size": options.size, "steps": options.steps}
+    work |= {"precision": "bfloat16"}
+    flags = dict(os.environ)
+    xla_flags.set_gpu_defaults(flags)
+    small = {"batch": min(options.batch, 32), "size": min(options.size, 128)}
+
+    def ours(name: str, without: str = "") -> Contender:
+        arguments = work | {"form": "gpu", "without": without}
+        return Contender(name, "benchmarks.steps:rn50", arguments, env=flags)
+
+    return [
+        ours("rn50"),
+        Contender(_CHECK, "benchmarks.steps:rn50_gradients", small, env=flags),
+        Contender("plain Flax", "benchmarks.steps:plain_flax", work),
+        Contender("torchvision", "benchmarks.steps:torchvision", work),
+        *(ours(f"without {name}", name) for name, on in tuning.GPU._asdict().items() if on),
+        Contender("torch.compile", "benchmarks.steps:torchvision", work | {"compiled": True}),
+    ]
+
+
+def measure(contender: Contender, deadline: float, speeds: dict[str, float]) -> tuple[str, bool]:
+    """What to print, and whether it passed. One runs at a time, to have the GPU's memory."""
+    with contextlib.closing(Runner(contender)) as runner:
+        first, *_ = runner.ask(deadline - time.monotonic())
+        if contender.name == _CHECK:
+            passed = all(first[key] <= limit for key, limit in _LIMITS.items())
+            found = ", ".join(f"{key} {first[key]:.3g} (limit {_LIMITS[key]})" for key in _LIMITS)
+            return f"{'passed' if passed else 'FAILED'}: {found}", passed
+        rates = [runner.time_round(deadline - time.monotonic()).per_second for _ in range(3)]
+    speeds[contender.name] = median = statistics.median(rates)
+    ratio = f", rn50 is {speeds['rn50'] / median:.2f}x" if "rn50" in speeds else ""
+    return f"{median:,.1f} images/s ({min(rates):,.1f} to {max(rates):,.1f}){ratio}", True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--batch", type=int, default=256, help="up to 32, or a multiple of 32")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--steps", type=int, default=15, help="in each of three rounds")
+    parser.add_argument("--minutes", type=float, default=7.8)
+    parser.add_argument("--only", nargs="+", default=[""], help="the rows that hold these words")
+    options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
+
+    describe = "import jax; print(jax.devices()[0].device_kind, 'with JAX', jax.__version__)"
+    subprocess.run([sys.executable, "-c", describe], check=True)
+    speeds: dict[str, float] = {}
+    all_passed = True
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)  # They share cuDNN's autotuning.
+        for contender in contenders(options):
+            if not any(word in contender.name for word in options.only):
+                continue
+            try:
+                text, passed = measure(contender, deadline, speeds)
+            except UnavailableError as error:
+                text, passed = f"left out: {error}", contender.name not in ("rn50", _CHECK)
+            all_passed &= passed
+            print(f"{contender.name:<28}{text}", flush=True)
+    sys.exit(0 if all_passed else 1)
+
+
+if __name__ == "__main__":
+    main()

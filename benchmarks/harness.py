@@ -1,0 +1,115 @@
+"""Times contenders in turns, each in its own process, so that noise falls on all of them alike.
+
+A contender is a function that sets up, and returns a round: a function that does some work and
+returns how many images that was.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import select
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Round = Callable[[], int]
+
+ROOT = Path(__file__).parents[1]
+
+
+class Contender(NamedTuple):
+    name: str
+    function: str  # As module:function.
+    arguments: Mapping[str, Any]
+    python: str = sys.executable
+    env: Mapping[str, str] = {}
+
+
+class Timing(NamedTuple):
+    per_second: float
+    per_cpu_second: float
+
+
+class UnavailableError(Exception):
+    """The contender is not installed, has failed, or has run out of time."""
+
+
+class Runner:
+    def __init__(self, contender: Contender) -> None:
+        call = [contender.function, json.dumps(contender.arguments)]
+        self._process = subprocess.Popen(
+            [contender.python, "-m", "benchmarks.harness", *call],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            cwd=ROOT,
+            env={"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, **contender.env},
+        )
+
+    def ask(self, seconds: float = 900) -> Any:
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(b"\n")
+        if not select.select([self._process.stdout], [], [], max(seconds, 0))[0]:
+            raise UnavailableError("out of time")
+        reply = json.loads(self._process.stdout.readline() or '"failed"')
+        if isinstance(reply, str):
+            raise UnavailableError(reply)
+        return reply
+
+    def time_round(self, seconds: float = 900) -> Timing:
+        images, wall, cpu = self.ask(seconds)
+        return Timing(images / wall, images / cpu)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Timing]]:
+    with contextlib.ExitStack() as stack:
+        runners = {}
+        for contender in contenders:
+            runner = stack.enter_context(contextlib.closing(Runner(contender)))
+            try:
+                runner.time_round()  # Compiles, and warms the caches.
+                runners[contender.name] = runner
+            except UnavailableError as error:
+                print(f"{contender.name} is left out: {error}.")
+        turns = [[runner.time_round() for runner in runners.values()] for _ in range(rounds)]
+    return dict(zip(runners, map(list, zip(*turns, strict=True)), strict=True))
+
+
+def show(title: str, results: Mapping[str, Sequence[float]]) -> None:
+    """The last column is the median, over the rounds, of the first row against this one."""
+    leader, leaders = next(iter(results.items()))
+    print(f"\n{title:<44}{'median':>10}{'spread':>22}   {leader} is")
+    for name, values in results.items():
+        ratio = statistics.median(a / b for a, b in zip(leaders, values, strict=True))
+        spread = f"{min(values):,.2f} to {max(values):,.2f}"
+        print(f"  {name:<42}{statistics.median(values):>10,.2f}{spread:>22}   {ratio:.2f}x")
+
+
+def _serve(function: str, arguments: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", 1)
+    os.dup2(2, 1)  # Libraries may print.
+    module, name = function.split(":")
+    try:
+        one_round = getattr(importlib.import_module(module), name)(**json.loads(arguments))
+    except ModuleNotFoundError as error:
+        return print(json.dumps(f"{error.name} is not installed"), file=replies)
+    for _ in sys.stdin:
+        wall, cpu = time.perf_counter(), time.process_time()
+        result = one_round()
+        times = time.perf_counter() - wall, time.process_time() - cpu
+        print(json.dumps([result, *times]), file=replies)
+    return None
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

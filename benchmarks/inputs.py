@@ -1,0 +1,108 @@
+"""Contenders for the training input at 224 px. Each round runs a fresh pipeline to its end."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Round
+
+_BATCH = 128
+_SIZE = 224
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CORES = len(os.sched_getaffinity(0))
+
+
+def rn50(folder: str, count: int, antialias: bool = False) -> Round:
+    from input_pipeline import batches
+    from input_pipeline.crops import RandomCrop
+
+    split, part = _split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, _CORES)
+    crop, steps = RandomCrop(_SIZE, antialias=antialias), range(count // _BATCH)
+    return lambda: sum(len(y) for _, y in batches.training_batches(split, crop, part, 0, steps))
+
+
+def rn50_reader(folder: str, count: int) -> Round:
+    """Only the bytes, with no decoding."""
+    split = _split(folder, count)
+    chunks = np.array_split(np.random.default_rng(0).permutation(count), count // 64)
+    pool = ThreadPoolExecutor(_CORES)
+    return lambda: sum(pool.map(lambda chunk: len(split.read(chunk)), chunks))
+
+
+def decoding_alone(folder: str, count: int) -> Round:
+    """The limit: the same crops from files in memory, neither resized nor batched."""
+    import tensorflow as tf
+
+    from input_pipeline import headers, sampling
+    from input_pipeline.crops import RandomCrop
+
+    pictures = [headers.open_picture(c) for c in _split(folder, count).read(np.arange(count))]
+    pictures = [picture for picture in pictures if picture.is_jpeg]
+    draws = sampling.uniform(0, 0, np.arange(len(pictures)), RandomCrop.DRAWS)
+    windows, _ = RandomCrop(_SIZE).choose(np.array([picture[2:] for picture in pictures]), draws)
+
+    def decode(content: Any, window: Any) -> Any:
+        return tf.io.decode_and_crop_jpeg(content, window, 3, dct_method="INTEGER_ACCURATE")[0, 0]
+
+    columns = [picture.content for picture in pictures], windows.astype(np.int32)
+    dataset = tf.data.Dataset.from_tensor_slices(columns).map(decode, _CORES).batch(_BATCH)
+    return lambda: sum(len(batch) for batch in dataset)
+
+
+def plain_flax(folder: str, count: int) -> Round:
+    """Decodes the crop, resizes bicubically, and normalises to floats on the host."""
+    import tensorflow as tf
+
+    def load(path: Any) -> Any:
+        content = tf.io.read_file(path)
+        corner, extent, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(content),
+            tf.zeros([1, 0, 4]),
+            aspect_ratio_range=(3 / 4, 4 / 3),
+            area_range=(0.08, 1),
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        image = tf.io.decode_and_crop_jpeg(content, tf.concat([corner[:2], extent[:2]], 0), 3)
+        image = tf.image.random_flip_left_right(tf.image.resize(image, [_SIZE] * 2, "bicubic"))
+        return (image - 255 * tf.constant(_MEAN)) / (255 * tf.constant(_STD))
+
+    paths = tf.data.Dataset.from_tensor_slices(_paths(folder, count))
+    dataset = paths.map(load, tf.data.AUTOTUNE).batch(_BATCH).prefetch(2)
+    return lambda: sum(len(batch) for batch in dataset.as_numpy_iterator())
+
+
+def torchvision(folder: str, count: int, decoder: str) -> Round:
+    """At its best: uint8 batches, and no worker processes to pass them through."""
+    import torch
+    from PIL import Image
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    torch.set_num_threads(1)
+    augment = v2.Compose([v2.RandomResizedCrop(_SIZE), v2.RandomHorizontalFlip(), v2.PILToTensor()])
+
+    def collate(paths: list[str]) -> Any:
+        if decoder == "PIL":
+            return torch.stack([augment(Image.open(path).convert("RGB")) for path in paths])
+        return torch.stack([augment(decode_image(path, "RGB")) for path in paths])
+
+    loader = torch.utils.data.DataLoader(_paths(folder, count), _BATCH, collate_fn=collate)
+    return lambda: sum(len(batch) for batch in loader)
+
+
+def _paths(folder: str, count: int) -> list[str]:
+    photos = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+    return [str(photos[number % len(photos)]) for number in range(count)]
+
+
+def _split(folder: str, count: int) -> Any:
+    from input_pipeline.index import Split
+    from rn50.cluster import allocator
+
+    allocator.reuse_buffers()
+    names = [os.path.relpath(path, folder) for path in _paths(folder, count)]
+    return Split.of_files(Path(folder), names, np.zeros(count))

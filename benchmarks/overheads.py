@@ -1,0 +1,152 @@
+"""What rn50 spends around the step. Each figure is for ResNet-50 on CPU.
+
+python -m benchmarks.overheads dispatch    host time to launch a step, in two processes
+python -m benchmarks.overheads loop        the whole loop on synthetic data, against the bare step
+python -m benchmarks.overheads restart --data=DIR     time to the first step, against a cold start
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import ROOT, Contender, Runner, show
+from rn50.cluster import allocator
+
+_DEADLINE = 900
+
+
+def dispatch(options: argparse.Namespace) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    code = f"from benchmarks.overheads import _dispatch; _dispatch('{address}', {{}})"
+    with _running("-c", code.format(1)), _running("-c", code.format(0)) as leader:
+        lines = leader.communicate(timeout=_DEADLINE)[0].splitlines()
+    show("Host milliseconds to launch a step", json.loads(lines[-1]))
+
+
+def _dispatch(address: str, process: int) -> None:
+    """XLA runs a CPU program with collectives on the calling thread, so a step's time would hide
+    the host's. This launches ResNet-50's state through pmap with next to nothing to compute."""
+    import jax
+    import numpy as np
+
+    from rn50.cluster import runtime
+    from rn50.cluster.devices import Devices
+    from rn50.config import Config
+    from rn50.training.recipe import Batch, Recipe, TrainState
+    from rn50.training.reduction import AXIS
+    from rn50.training.replicas import Replicas
+    from rn50.training.step import StepMetrics
+
+    coordinator = runtime.Coordinator(address, address, process, 2)
+    devices = runtime.start(Devices("cpu", (0, 1), "CPU", "float32"), coordinator)
+    shapes = Recipe.from_config(Config(), 1000, 1_281_167, "float32").state_shapes
+    replicas = Replicas(shapes, devices)
+    named = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    images = np.zeros((2, 1, 8, 32, 224, 224, 3), np.uint8)
+    batch = next(replicas.prefetch([(images, np.zeros(images.shape[:4], np.int32))]))
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        return state, StepMetrics(batch.labels.mean(), batch.images[0, 0, 0, 0, 0, 0] / 2)
+
+    unpacked = jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
+    forms = {
+        "rn50": (replicas.updating(step), replicas.put(named)),
+        "named tree": (unpacked, named),
+    }
+    times: dict[str, list[float]] = {name: [] for name in forms}
+    for _ in range(33):
+        for name, (mapped, state) in forms.items():
+            start = time.perf_counter()
+            state, _ = mapped(state, batch)
+            times[name].append(1e3 * (time.perf_counter() - start))
+            forms[name] = mapped, jax.block_until_ready(state)
+    print(json.dumps({name: values[3:] for name, values in times.items()}), flush=True)
+    jax.distributed.shutdown()
+
+
+def loop(options: argparse.Namespace) -> None:
+    steps, every = 40, 10
+    work = {"batch": options.batch, "size": options.size, "steps": steps - every}
+    work |= {"precision": "float32", "form": "cpu"}
+    bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)
+    speeds: dict[str, list[float]] = {"the whole loop": [], "the bare step": []}
+    with contextlib.closing(Runner(bare)) as runner:
+        runner.time_round()
+        for _ in range(options.rounds):
+            with tempfile.TemporaryDirectory() as folder:
+                flags = f"--config.stop_at_step={steps}", f"--config.log_every={every}"
+                with _training(options, "synthetic", folder, *flags) as run:
+                    # By this clock, and not by the run's own account of its speed.
+                    logged = [time.perf_counter() for _ in _step_lines(run)]
+            # The last line comes early, since no further step is launched before it.
+            seconds = (logged[-2] - logged[0]) / (len(logged) - 2)
+            speeds["the whole loop"].append(every * options.batch / seconds)
+            speeds["the bare step"].append(runner.time_round().per_second)
+    show("Images a second", speeds)
+
+
+def restart(options: argparse.Namespace) -> None:
+    seconds: dict[str, list[float]] = {"a restart": [], "a cold start": []}
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["RN50_CACHE"] = f"{folder}/cache"
+            for step, name in ((1, "a cold start"), (2, "a restart")):
+                start = time.perf_counter()
+                flags = f"--config.stop_at_step={step}", "--config.log_every=1"
+                with _training(options, options.data, f"{folder}/run", *flags) as run:
+                    seconds[name] += [time.perf_counter() - start for _ in _step_lines(run)]
+    show("Seconds to the end of the first step", seconds)
+
+
+def _training(
+    options: argparse.Namespace, data: str, folder: str, *flags: str
+) -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
+    settings = {"platform": "cpu", "devices": 1, "data.path": data, "data.train_size": options.size}
+    settings |= {"batch_size": options.batch, "group_size": options.batch}
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    return _running("train.py", "--config=rn50_1gpu", f"--workdir={folder}", *overrides, *flags)
+
+
+def _step_lines(run: subprocess.Popen[str]) -> Iterator[str]:
+    yield from (line for line in run.stdout or () if line.startswith("step"))
+    if run.wait(_DEADLINE):
+        sys.exit(run.returncode)
+
+
+@contextlib.contextmanager
+def _running(*arguments: str) -> Iterator[subprocess.Popen[str]]:
+    start = functools.partial(subprocess.Popen, stdout=subprocess.PIPE, text=True, cwd=ROOT)
+    with start([sys.executable, *arguments]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def main() -> None:
+    measures = {"dispatch": dispatch, "loop": loop, "restart": restart}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=measures)
+    parser.add_argument("--data", type=lambda path: str(Path(path).resolve()), default=None)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--size", type=int, default=224)
+    options = parser.parse_args()
+    options.data = options.data or "synthetic"
+    measures[options.what](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""From a compiled step to a speed. Every result here is an estimate, and rests on these guesses."""
+
+import math
+from typing import NamedTuple
+
+from rn50.planning.cards import Card
+
+_BANDWIDTH_SHARE = 0.6
+_ARITHMETIC_SHARE = 0.5
+_LAUNCH_SECONDS = 3e-6
+_LINK_SHARE = 0.7
+_HOP_SECONDS = 10e-6
+_CARDS_PER_HOST = 8
+_HIDING_SHARE = 0.6  # Of a pass: its backward part, under which gradients can travel.
+_LAST_BUCKET = 0.05
+_IMAGES_PER_CORE = 500
+
+ASSUMPTIONS = (
+    f"Kernels reach {_BANDWIDTH_SHARE:.0%} of the memory bandwidth or {_ARITHMETIC_SHARE:.0%} of "
+    f"the arithmetic rate, whichever is slower, and cost {_LAUNCH_SECONDS * 1e6:g} us to launch.",
+    f"A host has {_CARDS_PER_HOST} cards, with a network adapter each. Links reach "
+    f"{_LINK_SHARE:.0%} of their rate, and a hop takes {_HOP_SECONDS * 1e6:g} us.",
+    f"The all-reduce runs under the last {_HIDING_SHARE:.0%} of a pass, but for its last bucket. "
+    "No card or host is slower than the rest.",
+    f"A core decodes {_IMAGES_PER_CORE} ImageNet photos a second, and the input keeps up.",
+    "Evaluating, saving and compiling are left out.",
+)
+
+
+class Work(NamedTuple):
+    """What one device does in one step."""
+
+    images: float
+    passes: int
+    bytes_moved: int
+    flops: float
+    in_16_bits: bool
+    kernels: int
+    all_reduces: int
+    gradient_bytes: int
+
+
+def images_per_second(work: Work, card: Card, devices: int) -> float:
+    """Over all devices, each doing `work`."""
+    float32_rate = 2e9 * card.cores * card.fpus_per_core * card.clock_ghz
+    computing = _LAUNCH_SECONDS * work.kernels + max(
+        work.bytes_moved / (_BANDWIDTH_SHARE * card.bandwidth),
+        work.flops / (_ARITHMETIC_SHARE * (card.flops if work.in_16_bits else float32_rate)),
+    )
+    link = card.link_bandwidth
+    if devices > _CARDS_PER_HOST:
+        link = min(link, _CARDS_PER_HOST * card.network_bandwidth)
+    sending = 2 * (devices - 1) / devices * work.gradient_bytes / (_LINK_SHARE * link)
+    latency = 2 * math.log2(devices) * _HOP_SECONDS
+    hidden = _HIDING_SHARE * computing if work.passes == 1 else 0  # A loop must end first.
+    waiting = max(
+        _LAST_BUCKET * sending + latency, sending + max(work.all_reduces, 1) * latency - hidden
+    )
+    return devices * work.images / (computing + waiting)
+
+
+def cores_for_input(speed: float) -> int:
+    return math.ceil(speed / _IMAGES_PER_CORE)

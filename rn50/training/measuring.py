@@ -1,0 +1,110 @@
+"""Times the parts of training on the hardware at hand, for `rn50 bench`."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rn50.cluster.peers import Peers
+from rn50.training.loop import Batches
+from rn50.training.recipe import Batch, Recipe, Tree
+from rn50.training.reduction import AXIS
+from rn50.training.replicas import HostBatch, Packing, Replicas, mapped_over
+from rn50.training.step import train_step
+
+_WARM_UP_STEPS = 4  # Enough to compile, and to use up what was prefetched meanwhile.
+_ROUNDS = 3
+_ENDLESS = 2**31
+
+
+class Stopwatch:
+    """Each method gives the seconds of one step. Every process must call the same ones."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        batches: Batches,
+        devices: Sequence[jax.Device],
+        peers: Peers,
+        seconds: float,
+    ) -> None:
+        self._batches = batches
+        self._devices = devices
+        self._peers = peers
+        self._seconds = seconds
+        self._step = functools.partial(train_step, recipe)
+        self._packing = Packing(recipe.state_shapes)
+        self._replicas = Replicas(recipe.state_shapes, devices)
+        self._mapped = self._replicas.updating(self._step)
+        peers.phase("preparing the weights", compiling=True)
+        self._initial = jax.device_get(recipe.initial_state())
+        self._first: HostBatch = next(iter(batches.training(range(1))))
+
+    def input_alone(self) -> float:
+        stream = iter(self._batches.training(range(_ENDLESS)))
+        return self._time(lambda: next(stream)[1], self._seconds)
+
+    def step_alone(self) -> float:
+        return self._whole_job(itertools.repeat(next(self._replicas.prefetch([self._first]))))
+
+    def together(self) -> float:
+        return self._whole_job(self._replicas.prefetch(self._batches.training(range(_ENDLESS))))
+
+    def on_first(self, count: int) -> float:
+        """With only that many of this process's devices, and no other process."""
+        return self._time(self._apart(self._devices[:count]), self._seconds)
+
+    def each_device(self) -> list[float]:
+        """They take turns, so that a passing disturbance is not taken for a slow device."""
+        steps = [self._apart([device]) for device in self._devices]
+        each = self._seconds / _ROUNDS
+        rounds = [[self._time(step, each) for step in steps] for _ in range(_ROUNDS)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def _whole_job(self, batches: Iterable[Batch]) -> float:
+        state = self._replicas.put(self._initial if self._peers.is_leader else None)
+        return self._time(_stepping(self._mapped, state, iter(batches)), self._seconds)
+
+    def _apart(self, devices: Sequence[jax.Device]) -> Callable[[], Tree]:
+        mesh = Mesh(np.array(devices), (AXIS,))
+        part = [array[: len(devices)] for array in self._first]
+        batch = Batch(*jax.device_put(part, NamedSharding(mesh, PartitionSpec(AXIS))))
+        packed = self._packing.pack(self._initial, np)
+        state = jax.device_put(packed, NamedSharding(mesh, PartitionSpec()))
+        step = mapped_over(mesh, self._packing.around(self._step))
+        return _stepping(step, state, itertools.repeat(batch))
+
+    def _time(self, step: Callable[[], Tree], seconds: float) -> float:
+        def run(count: int, compiling: bool = False) -> float:
+            start, previous = time.perf_counter(), None
+            for _ in range(count):
+                self._peers.phase("measuring", on_devices=True, compiling=compiling)
+                latest = step()
+                jax.block_until_ready(previous)
+                previous = latest
+            jax.block_until_ready(previous)
+            return (time.perf_counter() - start) / count
+
+        run(_WARM_UP_STEPS - 1, compiling=True)
+        # All take as many steps, or one would wait in an all-reduce for ever.
+        count, spent, pace = 1, 0.0, 0.0
+        while spent < seconds / 2:
+            slowest = max(self._peers.gather("pace", pace := run(count)))
+            spent, count = slowest * count, max(2, min(round(seconds / slowest), 10 * count))
+        return pace
+
+
+def _stepping(
+    step: Callable[[Tree, Batch], tuple[Tree, Tree]], state: Tree, batches: Iterator[Batch]
+) -> Callable[[], Tree]:
+    def advance() -> Tree:
+        nonlocal state
+        state, metrics = step(state, next(batches))
+        return metrics
+
+    return advance

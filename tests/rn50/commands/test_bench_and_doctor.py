@@ -1,0 +1,74 @@
+import json
+import sys
+
+import pytest
+
+from rn50.commands import bench
+from tests.support import jobs
+
+TINY = f"--config={jobs.TINY}", "--config.data.path=synthetic"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [((3, 2, 0), "input"), ((1, 2, 0.5), "step"), ((1, 2, 1.5), "all-reduce")],
+)
+def test_the_bottleneck(seconds, expected):
+    assert (
+        bench.bottleneck(dict(zip(("input", "step", "all-reduce"), seconds, strict=True)))
+        == expected
+    )
+
+
+def test_only_a_device_well_under_the_median_is_an_outlier():
+    rows = bench.judge([("a", [100, 130]), ("b", [91, 89, 100])], tolerance=10)
+    assert [(row["host"], row["device"]) for row in rows if row["outlier"]] == [("b", 1)]
+
+
+def test_bench_names_a_slow_input():
+    task = jobs.rn50("bench", *TINY, "--seconds=1", "--json", fault="slow_reader(0.3)")
+    result = json.loads(task.expect().out)
+    assert result["bottleneck"] == "input"
+    assert result["seconds_per_step"]["together"] > 0.25
+
+
+@pytest.mark.cluster
+def test_accepting_nodes_scales_and_fails_on_a_slow_device():
+    flags, port = [*TINY, "--config.devices=2", "--seconds=1", "--accept"], jobs.free_port()
+    tasks = [
+        jobs.rn50("bench", *flags, "--json", *jobs.launch_flags(port, 2, n), fault=fault)
+        for n, fault in enumerate([None, "slow_devices(0.2)"])
+    ]
+    leader, _ = jobs.expect_all(tasks, 1)
+    assert "process 1, device 0" in leader.err
+    assert [row["devices"] for row in json.loads(leader.out)["scaling"]] == [1, 2, 4]
+
+
+def test_doctor_checks_everything_and_gives_each_problem_a_remedy(tmp_path):
+    flags = "--config.devices=2", f"--config.data.path={tmp_path}", f"--workdir={tmp_path}/run"
+    report = json.loads(jobs.rn50("doctor", TINY[0], *flags, "--json").expect(2).out)
+    found = {finding["check"]: finding for finding in report["findings"]}
+    assert found.keys() >= {
+        "version",
+        "cores",
+        "shared memory",
+        "locked memory",
+        "interfaces",
+        "NUMA",
+    }
+    assert [check for check in found if found[check]["level"] != "ok"] == ["data"]
+    assert "--config.data.path" in found["data"]["remedy"]
+    assert "right sum" in found["all-reduce"]["found"]
+    assert (report["fit"], list(tmp_path.iterdir())) == (False, [])
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_on_cpu_at_a_tiny_size_with_only_jax_flax_optax_and_numpy(tmp_path):
+    for absent in ("tensorflow", "ml_collections", "tensorboardX", "psutil", "pynvml", "PIL"):
+        (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name='{absent}')")
+    flags = "--batch=8", "--size=64", "--steps=1", "--only", "rn50", "bfloat16", "torchvision"
+    task = jobs.Task([sys.executable, "benchmarks/gpu_check.py", *flags], {"PYTHONPATH": tmp_path})
+    lines = task.expect(seconds=600).out.splitlines()
+    assert "images/s" in lines[1]
+    assert "passed" in lines[2]
+    assert lines[3].startswith("torchvision")

@@ -1,0 +1,59 @@
+"""What keeps the project's parts in step with each other."""
+
+import ast
+import re
+import tomllib
+
+import pytest
+
+from rn50 import settings
+from rn50.config import Config
+from tests.support import jobs
+from tests.support.data import ROOT
+
+FORBIDDEN_IMPORTS = {
+    "input_pipeline": ("jax", "rn50"),
+    "rn50/models": ("rn50.config", "rn50.cluster", "rn50.training", "rn50.reporting"),
+    "rn50/cluster": ("rn50.training", "rn50.reporting", "rn50.models"),
+    "rn50/reporting": ("rn50.training", "rn50.cluster", "rn50.models"),
+    "rn50/training": ("rn50.planning",),
+    "rn50/planning": (),
+}
+
+
+@pytest.mark.parametrize("package", FORBIDDEN_IMPORTS)
+def test_imports_point_one_way(package):
+    forbidden = FORBIDDEN_IMPORTS[package]
+    if package != "input_pipeline":
+        forbidden += ("rn50.commands", "input_pipeline", "tensorflow.", "absl.flags")
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                assert not any(f"{prefix}{a.name}.".startswith(forbidden) for a in node.names), path
+
+
+def test_requirements_agree_with_pyproject():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = (ROOT / "requirements.txt").read_text().splitlines()[1:]
+    assert listed == [re.sub("^jax", "jax[cuda12]", line) for line in declared]
+
+
+def test_the_docs_list_every_key_with_its_default():
+    def row(entry):
+        shown = f"{entry.value:.6g}" if isinstance(entry.value, float) else entry.value
+        return f"| `{entry.key}` | `{shown}` | {'yes' if entry.may_change else ''} | {entry.doc} |"
+
+    lines = (ROOT / "docs/configuration.md").read_text().splitlines()
+    assert [line for line in lines if line.startswith("| `")] == list(
+        map(row, settings.entries(Config()))
+    )
+
+
+def test_the_demo_data_is_at_most_4_mb():
+    assert sum(path.stat().st_size for path in (ROOT / "rn50/demo_data").glob("*")) <= 4e6
+
+
+def test_make_says_how_to_get_a_python(tmp_path):
+    task = jobs.Task(["make", "setup", f"VENV={tmp_path}/venv", "PYTHON=false"]).expect(2)
+    assert "needs Python 3.11, 3.12 or 3.13" in task.out
