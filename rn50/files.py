@@ -8,6 +8,7 @@ from typing import Any
 from rn50.errors import InputError
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
 
 Json = dict[str, Any]
 
@@ -50,6 +51,12 @@ def read_lines(path: Path) -> list[Json]:
     """The records of a file of lines, less any that a kill has cut short."""
     lines = path.read_bytes().splitlines() if path.exists() else []
     return [record for line in lines if (record := _parse(line, path))]
+
+
+def saved_steps(run_folder: Path) -> list[int]:
+    """In order. A checkpoint gets its name only when it is complete."""
+    paths = (run_folder / CHECKPOINTS).glob("*")
+    return sorted(int(path.name) for path in paths if path.name.isdecimal())
 
 
 def check_version(version: int, path: Path) -> None:

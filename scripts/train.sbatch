@@ -90,13 +90,12 @@ resubmit() {
   gres=$(job %b) features=$(job %f)
   [[ $gres == *gpu* ]] && options+=("--gres=${gres#gres[:/]}") || options+=(--gres=none)
   [[ $features == '(null)' ]] || options+=("--constraint=$features")
-  RN50_RESUBMISSIONS=$((earlier_jobs + 1)) sbatch "${options[@]}" "$0" "${all_arguments[@]}"
+  sbatch "${options[@]}" "$0" "${all_arguments[@]}"
 }
 
 read_arguments "$@"
 job_id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job_id=${job_id:-$SLURM_JOB_ID}
-earlier_jobs=$((${SLURM_RESTART_COUNT:-0} + ${RN50_RESUBMISSIONS:-0}))
 at_start=$(newest_checkpoint)
 
 signalled=false step='' restarts=0
@@ -117,9 +116,16 @@ until $signalled; do
   say "A process was lost or stalled. Restart $restarts of $max_restarts."
 done
 
-if [[ $(newest_checkpoint) == "$at_start" ]] && ((earlier_jobs >= max_restarts)); then
-  say "This job was stopped before it saved a step, and is not queued again. Raise --time."
-  exit 75
+# Only the jobs in a row that saved nothing count against the limit.
+if [[ $(newest_checkpoint) == "$at_start" ]]; then
+  mkdir -p "$workdir" && echo "$job_id" >>"$workdir/.fruitless"
+  if (($(wc -l <"$workdir/.fruitless") > max_restarts)); then
+    rm "$workdir/.fruitless"
+    say "Job after job was stopped before it saved a step, so none follows. Raise --time."
+    exit 75
+  fi
+else
+  rm -f "$workdir/.fruitless"
 fi
 say "Stopped. Queueing the rest of the run."
 scontrol requeue "$job_id" || resubmit || exit 1

@@ -50,7 +50,10 @@ class _Task(NamedTuple):
 
 
 def choose(config: Config, peers: Peers) -> Devices:
-    gpus = [] if config.platform == "cpu" else cuda.visible_gpus()
+    try:
+        gpus, failure = [] if config.platform == "cpu" else cuda.visible_gpus(), None
+    except InputError as error:  # The others are about to ask what this process has.
+        gpus, failure = [], error
     launch = peers.launch
     me = _Task(
         host=launch.host if launch.launcher else str(launch.process),
@@ -59,6 +62,8 @@ def choose(config: Config, peers: Peers) -> Devices:
         has_bfloat16=all(gpu.capability >= FIRST_WITH_BFLOAT16 for gpu in gpus),
     )
     tasks = [_Task(*task) for task in peers.gather("finding devices", me)]
+    if failure:
+        raise failure
     neighbours = [task for task in tasks if task.host == me.host]
     hosts = len({task.host for task in tasks})
 

@@ -38,6 +38,7 @@ class _Member:
     name: str
     channel: Channel
     pulse: Pulse = dataclasses.field(default_factory=Pulse)
+    memory: str = "unknown"
 
 
 class Hub:
@@ -70,8 +71,7 @@ class Hub:
             self._all_arrived.set()
         async for message in messages:
             self._handle(member, message)
-        cause = f"{name} was lost while {member.pulse.doing}: it was killed, or its host went down."
-        return self._fault(Outcome.interrupted(cause, process), died=True)
+        return self._fault(was_lost(name, process, member.pulse, member.memory), died=True)
 
     async def judge(self) -> None:
         """Watches the members until the job ends, and then tells them how."""
@@ -79,7 +79,7 @@ class Hub:
             try:
                 await asyncio.wait_for(self._troubled.wait(), BEAT_SECONDS)
             except TimeoutError:
-                self._broadcast("beat")
+                self._broadcast("beat", self._members[0].memory if 0 in self._members else "")
                 self._check_members()
         if self._verdict is None:
             await asyncio.sleep(_SETTLE_SECONDS if self._launch.count > 1 else 0)
@@ -92,8 +92,8 @@ class Hub:
 
     def _handle(self, member: _Member, message: list[Any]) -> None:
         match message:
-            case ["beat", pulse]:
-                member.pulse = Pulse(*pulse)
+            case ["beat", pulse, memory]:
+                member.pulse, member.memory = Pulse(*pulse), memory
             case ["gather", topic, value]:
                 self._gather(member, topic, value)
             case ["request", stop_reason]:
@@ -199,7 +199,9 @@ class Hub:
         """A death makes others raise, often before it is noticed. So it outranks a crash."""
         _, first = self._faults[0]
         if first.state == "crashed":
-            return next((outcome for died, outcome in self._faults if died), first)
+            deaths = [outcome for died, outcome in self._faults if died]
+            # JAX aborts the peers of a killed process, so a kill also outranks an abort.
+            return min(deaths, key=lambda outcome: outcome.state == "crashed", default=first)
         if first.state == "failed" and first.culprit is not None:
             same = sum(outcome.cause == first.cause for _, outcome in self._faults)
             if same == len(self._members):
@@ -211,6 +213,11 @@ class Hub:
         line = encode(*message)
         for member in self._members.values():
             member.channel.send_encoded(line)
+
+
+def was_lost(name: str, process: int, pulse: Pulse, memory: str) -> Outcome:
+    cause = f"{name} was lost while {pulse.doing}: it was killed, or its host went down."
+    return Outcome.interrupted(f"{cause} Its host memory was {memory}.", process)
 
 
 def fell_silent(name: str, process: int) -> Outcome:

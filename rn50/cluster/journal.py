@@ -24,7 +24,6 @@ class Journal:
 
     def __init__(self, launch: Launch) -> None:
         self.pulse = Pulse()
-        self.saved_step: int | None = None
         self._process = launch.process
         self._folder: Path | None = None
         self._tail = b""
@@ -79,18 +78,22 @@ class Journal:
     def _write_status(self, outcome: Outcome | None) -> None:
         if self._folder is None:
             return
-        path = self._folder / STATUS_FILE
+        folder = self._folder
         status = {
             "state": outcome.state if outcome else "running",
             "step": self.pulse.step or 0,
-            "saved_step": self.saved_step,
             "phase": self.pulse.phase,
             "cause": outcome and outcome.cause,
             "culprit": outcome and outcome.culprit,
             "exit_code": outcome and outcome.exit_code,
             "updated": _now(),
         }
-        self._later(lambda: files.write_json(path, status))
+
+        def write() -> None:
+            saved_step = max(files.saved_steps(folder), default=None)
+            files.write_json(folder / STATUS_FILE, status | {"saved_step": saved_step})
+
+        self._later(write)
 
     def _later(self, write: Callable[[], object]) -> None:
         self._writer.submit(write)  # A full disk is the worker's to report.

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from rn50.errors import InputError
 
 _PORTS = range(20000, 32000)  # Below those that Linux hands to outgoing connections.
@@ -46,8 +48,8 @@ class Launch:
         """The one address at which the others reach process 0."""
         name = self.coordinator_host()
         address = str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
-        # Debian maps a host's own name to 127.0.1.1, which hides the address that others know.
-        if address == "127.0.1.1" and name != address:
+        # Many systems map a host's own name to loopback, which hides the address that others know.
+        if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
             return "0.0.0.0"
         return address
 
@@ -94,7 +96,10 @@ def _from_slurm(env: Mapping[str, str]) -> Launch | None:
     # A batch script or an interactive shell has the job's variables, but no peers were started.
     step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP))
     count = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")
-    if not 0 <= step < _FIRST_SPECIAL_STEP or count is None or "SLURM_PTY_PORT" in env:
+    if not 0 <= step < _FIRST_SPECIAL_STEP or count is None:
+        return None
+    # So has the shell of `srun --pty`. Tasks started from it inherit this, but not its terminal.
+    if "SLURM_PTY_PORT" in env and psutil.Process().terminal():
         return None
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or "localhost"
     first = first_node(nodes)

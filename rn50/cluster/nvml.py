@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from rn50.cluster import cuda
+from rn50.errors import InputError
 
 # A power cap is left out: every busy GPU meets it.
 _SLOWDOWNS = {
@@ -76,13 +77,14 @@ def _handles() -> dict[str, Any]:
     """By UUID, since NVML ignores `CUDA_VISIBLE_DEVICES` and numbers the cards its own way."""
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+        gpus = cuda.visible_gpus()
+    except (pynvml.NVMLError, InputError):  # A run on the CPU needs no working driver.
         return {}
     handles = {
         f"GPU {position} ({gpu.name})": _ask(
             pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid.UUID(gpu.uuid)}"
         )
-        for position, gpu in enumerate(cuda.visible_gpus())
+        for position, gpu in enumerate(gpus)
     }
     return {name: handle for name, handle in handles.items() if handle is not None}
 

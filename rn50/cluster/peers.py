@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -51,9 +50,6 @@ class Peers:
     def keep_journal(self, folder: Path) -> None:
         """From now on, this process's log and the job's status are written in `folder`."""
 
-    def note_saved(self, step: int) -> None:
-        """Tells the status that a checkpoint is complete. Any thread may call it."""
-
     def from_leader(self, topic: str, value: Any) -> Any:
         return self.gather(topic, value if self.is_leader else None)[0]
 
@@ -80,7 +76,6 @@ class SupervisedPeers(Peers):
         super().__init__(launch)
         self._connection = connection
         self._replies = connection.makefile("rb")
-        self._sending = threading.Lock()
 
     def phase(self, name: str, *, on_devices: bool = False, compiling: bool = False) -> None:
         key = "compile_timeout" if compiling else "stall_timeout"
@@ -99,9 +94,6 @@ class SupervisedPeers(Peers):
     def keep_journal(self, folder: Path) -> None:
         self._send("journal", str(folder))
 
-    def note_saved(self, step: int) -> None:
-        self._send("saved", step)
-
     def end(self, outcome: Outcome) -> None:
         """Waits to be killed. Leaving sooner would give the others errors that hide the cause."""
         if outcome.state == "failed":
@@ -113,8 +105,7 @@ class SupervisedPeers(Peers):
         self._ask("crash", summary)
 
     def _send(self, *message: Any) -> None:
-        with self._sending:
-            self._connection.sendall(encode(*message))
+        self._connection.sendall(encode(*message))
 
     def _ask(self, *message: Any) -> Any:
         self._send(*message)

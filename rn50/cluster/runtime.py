@@ -93,6 +93,8 @@ def _use_compile_cache(devices: Devices) -> None:
         # Code for one CPU may not run on another, and hosts often share a home folder.
         folder = "gpu" if devices.platform == "gpu" else f"cpu-{_cpu_features():08x}"
         jax.config.update("jax_compilation_cache_dir", str(paths.cache_dir("compiled") / folder))
+        # XLA would write its own caches there too, and fail outright where it cannot.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from rn50.cluster import meeting, memory
 from rn50.cluster.channel import BEAT_SECONDS, SILENT_BEATS, Channel
-from rn50.cluster.hub import Pulse, fell_silent
+from rn50.cluster.hub import Pulse, fell_silent, was_lost
 from rn50.cluster.journal import Journal
 from rn50.cluster.launch import Launch
 from rn50.cluster.outcome import CARRY_ON, Outcome
@@ -73,6 +73,7 @@ class _Supervisor:
         return outcome
 
     async def _follow_hub(self) -> None:
+        leaders_memory = "unknown"
         async with contextlib.AsyncExitStack() as stack:
             if self._launch.process == 0:
                 self._hub = await stack.enter_async_context(meeting.hosting(self._launch))
@@ -84,8 +85,10 @@ class _Supervisor:
                 match message:
                     case ["gathered", values]:
                         self._pulse = self._pulse._replace(idle_seconds=0, timeout_key=None)
-                        self._tell_hub("beat", self._pulse)
+                        self._tell_hub("beat", self._pulse, str(self._memory))
                         self._child.send(values)
+                    case ["beat", reading]:
+                        leaders_memory = reading
                     case ["hold"]:
                         self._may_go.clear()
                         self._tell_hub("held", self._pulse.safe_points)
@@ -94,8 +97,7 @@ class _Supervisor:
                         self._may_go.set()
                     case ["verdict", outcome]:
                         self._decide(Outcome(*outcome))
-        cause = f"{self._leader_name()} was lost: it was killed, or its host went down."
-        self._decide(Outcome.interrupted(cause, 0))
+        self._decide(was_lost(self._leader_name(), 0, self._pulse, leaders_memory))
 
     async def _follow_worker(self) -> None:
         async for message in self._child.messages():
@@ -104,14 +106,13 @@ class _Supervisor:
                     self._pulse = Pulse(name, step, on_devices, self._pulse.safe_points)
                     self._timeout = timeout
                 case ["safe_point"]:
-                    await self._may_go.wait()
+                    while not self._may_go.is_set():  # A new vote may follow the last at once.
+                        await self._may_go.wait()
                     number = self._pulse.safe_points + 1
                     self._pulse = self._pulse._replace(safe_points=number)
                     self._child.send(number in self._orders, self._orders.pop(number, None))
                 case ["journal", folder]:
                     self._journal.open(Path(folder))
-                case ["saved", step]:
-                    self._journal.saved_step = step
                 case ["fault", outcome]:
                     self._report(Outcome(*outcome))
                 case ["crash", summary]:
@@ -136,7 +137,7 @@ class _Supervisor:
                 self._memory = memory.read()
             self._journal.beat()
             if self._hub is not None:
-                self._hub.send("beat", self._pulse)
+                self._hub.send("beat", self._pulse, str(self._memory))
                 self._hub.silent_beats += 1
                 if self._hub.silent_beats > SILENT_BEATS:
                     self._decide(fell_silent(self._leader_name(), 0))

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -62,7 +63,8 @@ def settle(
 
     def attempt_everywhere(extra: Environment) -> Trial:
         trials = [Trial(*trial) for trial in peers.gather("all-reduce check", attempt(extra))]
-        return next((trial for trial in trials if trial.problem), trials[0])
+        # One process's crash makes the others hang.
+        return min(trials, key=lambda t: (not t.problem, (t.problem or "").startswith("hung")))
 
     first = attempt_everywhere({})
     if first.problem is None:
@@ -95,7 +97,10 @@ def run_killably(command: Sequence[str], extra: Environment, seconds: float, pee
     """Runs a program that writes a `Trial` in the file named by one more argument."""
     with tempfile.TemporaryDirectory() as scratch:
         reply = Path(scratch, "trial.json")
-        child = subprocess.Popen([*command, str(reply)], env=os.environ | extra)
+        output = Path(scratch, "output")
+        with output.open("wb") as file:
+            env = {"NCCL_DEBUG": "WARN", **os.environ, **extra}
+            child = subprocess.Popen([*command, str(reply)], stdout=file, stderr=file, env=env)
         deadline = time.monotonic() + seconds
         while child.poll() is None and time.monotonic() < deadline:
             peers.phase("checking the all-reduce")  # This wait has its own deadline.
@@ -105,8 +110,12 @@ def run_killably(command: Sequence[str], extra: Environment, seconds: float, pee
         child.wait()
         if reply.exists() and (text := reply.read_text()):
             return Trial(*json.loads(text))
+        said = output.read_text(errors="replace").strip()
+    if "NCCL_DEBUG" in os.environ:
+        print(said, file=sys.stderr)
+    last_words = f' ("{said.splitlines()[-1][:300]}")' if said else ""
     how = f"hung for {seconds:g} s" if hung else f"crashed with status {child.returncode}"
-    return Trial(f"{how} in {peers.launch.name.lower()}")
+    return Trial(f"{how} in {peers.launch.name.lower()}{last_words}")
 
 
 def _as_text(env: Environment) -> str:

@@ -7,6 +7,8 @@ GPU_FLAGS = {
     "xla_gpu_enable_latency_hiding_scheduler": "true",
     # Merges small all-reduces, but not the step's buckets, which would then wait for each other.
     "xla_gpu_all_reduce_combine_threshold_bytes": str(2**22),
+    # Sharing out the autotuning would wait for ever on a host that took the step from its cache.
+    "xla_gpu_shard_autotuning": "false",
 }
 MEMORY_FRACTION = 0.9  # JAX takes 0.75. The rest is for NCCL and the CUDA context.
 

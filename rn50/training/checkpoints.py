@@ -40,11 +40,10 @@ class Checkpoints:
     """For one process to use. It needs no other to take part."""
 
     def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder.absolute() / "checkpoints"
+        self._folder = run_folder.absolute() / files.CHECKPOINTS
 
     def steps(self) -> list[int]:
-        """In order. A checkpoint gets its name only when it is complete."""
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        return files.saved_steps(self._folder.parent)
 
     def save(self, step: int, state: TrainState, about: files.Json) -> None:
         import orbax.checkpoint as ocp  # Slow, so it is left to the thread that saves.

@@ -48,8 +48,7 @@ def evaluate(step: int, sums_of: Callable[[Batch], _Sums], batches: Iterable[Bat
     sums = []
     for batch in batches:
         sums.append(sums_of(batch))
-        jax.block_until_ready(
-            sums[-2:-1]
-        )  # Stay one batch ahead, or batches pile up on the device.
+        # One batch ahead, or they pile up on the device. The first is awaited, as it compiles.
+        jax.block_until_ready(sums[-2:][0])
     loss, top1, top5, count = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
     return EvalRecord(step, loss / count, top1 / count, top5 / count, round(count))

@@ -76,7 +76,6 @@ def run(
     peers.step = start
     peers.keep_journal(folder.path)
     if start:
-        peers.note_saved(start)
         _log.info(f"Resuming from step {start}.")
 
     with _naming_folder_errors(RunError), _explaining_full_devices(layout), Bar.shown() as bar:

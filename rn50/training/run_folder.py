@@ -51,7 +51,7 @@ class RunFolder:
             )
 
     def state(self) -> str | None:
-        return (files.read_json(self.path / STATUS_FILE) or {}).get("state")
+        return self._status().get("state")
 
     def lock(self) -> None:
         """The kernel holds the lock for this process, so a dead job leaves none behind."""
@@ -106,7 +106,7 @@ class RunFolder:
             "version": rn50.__version__,
             "source": source_hash(),
             "hardware": hardware,
-            "previous_status": files.read_json(self.path / STATUS_FILE),
+            "previous_status": self._status(),
         }
         starts = files.read_lines(self.path / _STARTS_FILE)
         if starts and step and starts[-1]["source"] != start["source"]:
@@ -126,6 +126,11 @@ class RunFolder:
         path = self.path / _CONFIG_FILE
         stored = files.read_json(path)
         started = bool(self.checkpoints.steps())
+        if not started and (saved := self._status().get("saved_step")):
+            raise InputError(
+                f"{self.path} holds a run that saved step {saved}, but its checkpoints are gone or "
+                "unreadable. Put them back, or use another --workdir, or delete the whole folder."
+            )
         if stored is None or not {"config", "data"} <= stored.keys():
             if (started and not config.allow_changes) or (path.exists() and not started):
                 raise InputError(
@@ -150,6 +155,9 @@ class RunFolder:
                 "Use another --workdir, or carry on regardless with --config.allow_changes."
             )
         return [f"Carrying on although {'; '.join(changes)}."]
+
+    def _status(self) -> files.Json:
+        return files.read_json(self.path / STATUS_FILE) or {}
 
     def _holder(self) -> str:
         holder = (self.path / _LOCK_FILE).read_text().partition("\n")[0]

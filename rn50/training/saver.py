@@ -75,7 +75,6 @@ class Saver:
 
     def _write(self, step: int, state: TrainState, best: int | None) -> None:
         self._checkpoints.save(step, state, self._about)
-        self._peers.note_saved(step)
         for old in self._checkpoints.steps()[: -self._config.keep]:
             if old != best:
                 self._checkpoints.delete(old)

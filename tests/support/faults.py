@@ -148,15 +148,20 @@ def slow_reader(seconds):
 
 def pause(flag_file, moment, starts=None):
     """Makes the file, and waits until the test has removed it. Under Slurm, only in process 0."""
-    start = sum(int(os.getenv(name, 0)) for name in ("SLURM_RESTART_COUNT", "RN50_RESUBMISSIONS"))
 
     def action():
         Path(flag_file).touch()
         while Path(flag_file).exists():
             time.sleep(0.02)
 
-    if starts is None or (start < starts and os.environ["SLURM_PROCID"] == "0"):
-        at(moment, action)
+    if starts is not None:
+        if os.environ["SLURM_PROCID"] != "0":
+            return
+        with open(f"{flag_file}.starts", "a") as tally:
+            tally.write("x")
+            if tally.tell() > starts:
+                return
+    at(moment, action)
 
 
 def run_out_of_memory():

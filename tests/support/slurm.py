@@ -32,6 +32,7 @@ class Slurm:
         script = f"""
             set -e
             ip link set lo up
+            ip address add 127.0.0.2/8 dev lo  # Slurm resolves nothing with only 127.0.0.1.
             mount --bind {folder}/hosts /etc/hosts
             munged -F --force --key-file={folder}/key --socket={folder}/munge.socket \
                 --pid-file={folder}/munged.pid --seed-file={folder}/seed &
@@ -46,8 +47,8 @@ class Slurm:
     def wait_until_ready(self):
         jobs.wait_for((self.folder / "up").exists, self._daemons, seconds=60)
         idle = ["idle"] * len(NODES)
-        sinfo = "sinfo", "-Nh", "--format=%T"
-        jobs.wait_for(lambda: self.start(*sinfo).wait().out.split() == idle, self._daemons)
+        sinfo = "sinfo", "-Nh", "--partition=usual", "--format=%T"
+        jobs.wait_for(lambda: self.start(*sinfo).wait().out.split() == idle, pause=0.3)
 
     def start(self, *command, env=None):
         enter = "nsenter", f"--target={self._daemons.process.pid}", "--net", "--mount", "--wd=."
@@ -73,15 +74,8 @@ class Slurm:
         return dict(field.partition("=")[::2] for field in fields)
 
     def drain(self, until=lambda: False):
-        """Waits for every job. Slurm would keep a requeued one waiting for a while."""
-
-        def is_empty():
-            waiting = self.run("squeue", "-h", "--format=%i %r").splitlines()
-            for job in (line.split()[0] for line in waiting if "BeginTime" in line):
-                self.start("scontrol", "update", f"job={job}", "starttime=now").wait()
-            return not waiting or until()
-
-        jobs.wait_for(is_empty, pause=0.5, seconds=400)
+        """Waits until no job is left."""
+        jobs.wait_for(lambda: not self.run("squeue", "-h") or until(), pause=0.5, seconds=400)
 
     def stop(self):
         """Step daemons detach, so they are found by the namespace that was made here."""

@@ -27,7 +27,7 @@ def assert_no_orphans(*tasks):
 def paused_job(folders, workdir, **settings):
     """Two processes, in the middle of training."""
     flag = workdir.with_name("paused")
-    tasks = jobs.train_together(folders, workdir, faults={0: f"pause('{flag}', 4)"}, **settings)
+    tasks = jobs.train_together(folders, workdir, faults={0: f"pause('{flag}', 5)"}, **settings)
     jobs.wait_for(flag.exists, *tasks)
     return tasks, flag
 
@@ -51,6 +51,7 @@ def test_each_fault_ends_the_others_and_names_the_culprit_and_the_run_then_finis
     tasks[culprit].process.kill()
     flag.unlink()
     check(tasks, "was lost", "interrupted")
+    assert " GiB." in tasks[other].err
     assert_no_orphans(tasks[culprit])
 
     # The whole task is frozen in one case, and its worker alone in the other.
@@ -63,13 +64,13 @@ def test_each_fault_ends_the_others_and_names_the_culprit_and_the_run_then_finis
     check(tasks, "it is frozen", "interrupted")
     tasks[culprit].end()
 
-    tasks = jobs.train_together(folders, workdir, faults={culprit: f"explode(4, '{flag}')"})
+    tasks = jobs.train_together(folders, workdir, faults={culprit: f"explode(3, '{flag}')"})
     jobs.wait_for(flag.exists, *tasks)
     check(tasks, "ZeroDivisionError: put here by the test", "crashed")
     assert "Traceback" in tasks[culprit].expect(1, 10).err
     flag.unlink()
 
-    faults = {culprit: f"stall(4, '{flag}')"}
+    faults = {culprit: f"stall(3, '{flag}')"}
     tasks = jobs.train_together(folders, workdir, faults=faults, stall_timeout=STALL_TIMEOUT)
     jobs.wait_for(flag.exists, *tasks)
     check(tasks, "stalled while reading data after step", "interrupted", STALL_TIMEOUT + 30)

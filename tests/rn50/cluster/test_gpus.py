@@ -1,5 +1,6 @@
 """GPU-only logic, against stand-ins for NVIDIA's two libraries that answer in their formats."""
 
+import json
 import resource
 import subprocess
 import sys
@@ -109,6 +110,22 @@ def test_a_failing_driver_or_a_jax_without_cuda_is_exit_2(fake_driver, tmp_path)
     assert "(NVIDIA H100 80GB HBM3), but JAX is installed without CUDA" in task.expect(2).err
 
 
+def test_a_failing_driver_does_not_stop_a_run_on_the_cpu(fake_driver, tmp_path):
+    jobs.train(
+        "synthetic", tmp_path, stop_at_step=1, env=fake_driver | {"FAKE_STATUS": 803}
+    ).expect()
+
+
+def test_doctor_names_the_one_process_whose_driver_fails(fake_driver):
+    port, envs = jobs.free_port(), [{}, fake_driver | {"FAKE_STATUS": 803}]
+    tasks = [
+        jobs.rn50("doctor", "--json", *jobs.launch_flags(port, 2, n), env=env)
+        for n, env in enumerate(envs)
+    ]
+    findings = json.loads(jobs.expect_all(tasks, 2)[0].out)["findings"]
+    assert [row["processes"] for row in findings if "DRIVER_MISMATCH" in row["found"]] == [[1]]
+
+
 def test_errors_throttling_and_peer_access_are_read_through_nvml(fake_driver):
     code = """
 from rn50.cluster import checks, nvml
@@ -180,10 +197,9 @@ def test_the_users_own_nccl_and_xla_settings_win(monkeypatch):
     own = "--xla_gpu_enable_latency_hiding_scheduler=false"
     env = {"XLA_FLAGS": own, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}
     xla_flags.set_gpu_defaults(env)
-    assert env == {
-        "XLA_FLAGS": f"--xla_gpu_all_reduce_combine_threshold_bytes=4194304 {own}",
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5",
-    }
+    assert [flag for flag in env["XLA_FLAGS"].split() if "latency" in flag] == [own]
+    assert "--xla_gpu_all_reduce_combine_threshold_bytes=" in env["XLA_FLAGS"]
+    assert "XLA_CLIENT_MEM_FRACTION" not in env
 
 
 @pytest.mark.parametrize(

@@ -50,11 +50,31 @@ def test_srun_gives_the_steps_tasks_and_each_step_its_own_port():
     [
         {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"},  # A batch script.
         SRUN | {"SLURM_STEP_ID": "4294967290"},  # salloc's interactive step.
-        SRUN | {"SLURM_PTY_PORT": "40001"},  # srun --pty bash.
     ],
 )
 def test_a_shell_in_an_allocation_is_one_process(env):
     assert launch.detect(env=env).count == 1
+
+
+@pytest.mark.parametrize(("terminal", "count"), [("/dev/pts/3", 1), (None, 7)])
+def test_the_shell_of_srun_pty_is_alone_and_tasks_started_from_it_are_not(
+    terminal, count, monkeypatch
+):
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: terminal)
+    assert launch.detect(env=SRUN | {"SLURM_PTY_PORT": "40001"}).count == count
+
+
+@pytest.mark.parametrize(
+    ("name", "resolved", "bound"),
+    [
+        ("node1", "10.0.0.7", "10.0.0.7"),
+        ("localhost", "127.0.0.1", "127.0.0.1"),
+        ("node1", "127.0.1.1", "0.0.0.0"),
+    ],
+)
+def test_process_0_listens_where_the_others_reach_it(name, resolved, bound, monkeypatch):
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: [(0, 0, 0, "", (resolved, 0))])
+    assert launch.detect(f"{name}:99", 2, 0).listening_host() == bound
 
 
 @pytest.mark.parametrize("job", ["1234567", "prterun-node1-4242@1"], ids=["version 4", "version 5"])
@@ -79,7 +99,7 @@ def test_open_mpi_on_several_hosts_meets_through_a_file_that_is_then_removed(tmp
             channel.close()
             return reply
 
-    assert asyncio.run(meet()) == ["beat"]
+    assert asyncio.run(meet())[0] == "beat"
     assert list(tmp_path.iterdir()) == []
 
 

@@ -58,7 +58,8 @@ def test_preempted_then_out_of_time_it_requeues_and_ends_bit_for_bit(
     jobs.release(flag)
     site.drain()
 
-    assert site.show(job).items() >= {"JobState": "COMPLETED", "Restarts": "2"}.items()
+    shown = site.show(job)
+    assert (shown["JobState"], shown["Restarts"]) == ("COMPLETED", "2"), site.output(job)
     assert "2 hosts x 1 device (CPU)" in site.output(job)
     assert "got SIGUSR1. Saved step" in site.output(job)
     jobs.assert_same_run(workdir, reference_of_two)
@@ -147,7 +148,7 @@ def test_inside_an_allocation_without_srun_it_waits_for_nobody(site, tmp_path):
 
 def test_mpirun_needs_no_flags(folders, reference_of_two, tmp_path):
     slurm.require("mpirun")
-    mpirun = "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2
+    mpirun = "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2
     task = jobs.Task([*mpirun, sys.executable, "train.py", *tiny(folders, tmp_path, devices=2)])
     assert "1 host x 2 devices (CPU) in 2 processes" in task.expect().out
     jobs.assert_same_run(tmp_path, reference_of_two)

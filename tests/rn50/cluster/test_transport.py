@@ -58,7 +58,9 @@ def test_a_probe_that_hangs_is_killed_and_one_that_crashes_is_named():
         return transport.run_killably([sys.executable, "-c", code], {}, seconds, Peers()).problem
 
     assert run("import time; time.sleep(600)", 0.5).startswith("hung for 0.5 s in process 0")
-    assert run("raise SystemExit(3)", 60).startswith("crashed with status 3")
+    crash = run("raise RuntimeError('CUDA_ERROR_OUT_OF_MEMORY')", 60)
+    assert crash.startswith("crashed with status 1")
+    assert "RuntimeError: CUDA_ERROR_OUT_OF_MEMORY" in crash
 
 
 def test_the_probe_notices_a_wrong_sum(monkeypatch):

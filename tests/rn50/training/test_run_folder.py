@@ -40,6 +40,13 @@ def test_a_run_that_never_saved_binds_nobody(folder):
     assert folder.require_same_run(Config(batch_size=512), DATA) == []
 
 
+def test_a_run_whose_checkpoints_were_moved_away_is_not_started_over(folder):
+    shutil.rmtree(folder.path / "checkpoints")
+    (folder.path / "status.json").write_text('{"format_version": 1, "saved_step": 3}')
+    with pytest.raises(InputError, match="saved step 3, but its checkpoints are gone"):
+        folder.require_same_run(Config(), DATA)
+
+
 def test_another_programs_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(InputError, match="another program's"):
