@@ -144,8 +144,8 @@ class Config(Section):
     )
     precision: str = setting(
         "auto",
-        "Type of the activations; weights are float32. `auto` is bfloat16 from Ampere on.",
-        one_of("auto", "bfloat16", "float32"),
+        "Type of the activations. `auto` is bfloat16, but float16 on Turing and float32 on CPU.",
+        one_of("auto", "bfloat16", "float16", "float32"),
         may_change=True,
     )
     batch_size: int = setting(1024, "Images in one update, over all devices.", POSITIVE)

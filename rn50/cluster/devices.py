@@ -72,7 +72,7 @@ def choose(config: Config, peers: Peers) -> Devices:
         positions = _share_gpus(config.devices, me, neighbours, rank)
         _require_usable([gpus[position] for position in positions])
         platform, kind = "gpu", gpus[positions[0]].name
-        best = "bfloat16" if all(task.has_bfloat16 for task in tasks) else "float32"
+        best = "bfloat16" if all(task.has_bfloat16 for task in tasks) else "float16"
     else:
         positions = range(_per_task(config.devices or len(neighbours), len(neighbours)))
         platform, kind, best = "cpu", "CPU", "float32"

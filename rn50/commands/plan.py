@@ -58,7 +58,7 @@ def _plan(options: Options, peers: Peers) -> Outcome:
     from rn50.planning import plan
     from rn50.training.recipe import Recipe
 
-    best = "bfloat16" if card.capability >= FIRST_WITH_BFLOAT16 else "float32"
+    best = "bfloat16" if card.capability >= FIRST_WITH_BFLOAT16 else "float16"
     precision = config.precision.replace("auto", best)
     xla_flags.set_gpu_defaults(os.environ)
     runtime.start(Devices("cpu", (0,), card.title, precision), cached=False)

@@ -23,6 +23,9 @@ def set_up(stream: TextIO, leader: bool) -> None:
     log = open(_LOG_DESCRIPTOR, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
     logging.basicConfig(stream=log, format="%(asctime)s %(message)s", force=True)
     logging.captureWarnings(True)
+    # After a failed write, TensorStore's threads raise into nowhere.
+    sys.excepthook = lambda *error: logging.error("Unhandled", exc_info=error)
+    sys.unraisablehook = lambda error: logging.error("Unhandled", exc_info=error.exc_value)
     own = logging.getLogger("rn50")
     own.setLevel(logging.DEBUG)
     own.addHandler(_ConsoleHandler(logging.INFO if leader else logging.WARNING))

@@ -1,7 +1,6 @@
 """Follows the steps as they finish, without ever making a device wait for the host."""
 
 import collections
-import math
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,8 +71,8 @@ class Pace:
     def _finish_oldest(self) -> None:
         step, asked_at, fed_at, result = self._in_flight.popleft()
         metrics, finished_at = result.result()
-        if not math.isfinite(metrics.loss):
-            raise diverged(f"The loss became {metrics.loss} at step {step}.")
+        if metrics.diverged:
+            raise diverged(f"The loss or its gradient is not finite at step {step}.")
         free_at, self._free_at = self._free_at or asked_at, finished_at
         # A wait for data costs only the part of it in which the devices had nothing left to do.
         starved = max(0.0, fed_at - max(asked_at, free_at))
@@ -88,7 +87,7 @@ class Pace:
         speed = len(self._window) * self._recipe.config.batch_size / seconds
         data_wait, memory = self._health.check(starved / seconds, len(self._window))
         self._window = []
-        loss, rate = map(float, metrics)
+        loss, rate = float(metrics.loss), float(metrics.learning_rate)
         self._reporter.record(TrainRecord(step, loss, rate, speed, data_wait, memory))
 
 

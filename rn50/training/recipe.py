@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -15,6 +16,7 @@ from rn50.config import Config
 from rn50.models.resnet import ARCHITECTURES, ResNet
 from rn50.models.tuning import PLAIN, Tuning
 from rn50.training import optimizers
+from rn50.training.loss_scale import LossScale
 from rn50.training.schedule import Schedule
 
 Tree = Any  # Nested dicts of arrays.
@@ -25,6 +27,7 @@ class TrainState(NamedTuple):
     params: Tree
     batch_stats: Tree
     opt_state: optax.OptState
+    loss_scale: LossScale
 
 
 class Batch(NamedTuple):
@@ -43,7 +46,7 @@ class Batch(NamedTuple):
 class Recipe:
     config: Config
     model: nn.Module
-    optimizer: optax.GradientTransformation
+    optimizer: Callable[[jax.Array | float], optax.GradientTransformation]  # From a rate.
     schedule: Schedule
     dtype: np.dtype[Any]
 
@@ -59,7 +62,7 @@ class Recipe:
             tuning=tuning,
         )
         schedule = Schedule.from_config(config, train_count)
-        optimizer = optimizers.build(config.optimizer, schedule.learning_rate)
+        optimizer = functools.partial(optimizers.build, config.optimizer)
         return cls(config, model, optimizer, schedule, jnp.dtype(precision))
 
     def normalize(self, images: jax.Array) -> jax.Array:
@@ -102,4 +105,5 @@ class Recipe:
         variables = self.model.init(key, jnp.zeros((1, size, size, 3), self.dtype), train=False)
         params = variables["params"]
         step = jnp.zeros((), jnp.int32)
-        return TrainState(step, params, variables["batch_stats"], self.optimizer.init(params))
+        opt_state = self.optimizer(0.0).init(params)
+        return TrainState(step, params, variables["batch_stats"], opt_state, LossScale.initial())

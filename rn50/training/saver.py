@@ -46,7 +46,9 @@ class Saver:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        if kind is None or issubclass(kind, RunError):  # A crash is news that must not wait.
+        if kind is None or issubclass(
+            kind, RunError | OSError
+        ):  # A crash is news that cannot wait.
             self._peers.phase("saving")
             self._wait()
 

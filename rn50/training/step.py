@@ -18,22 +18,41 @@ from rn50.training.reduction import psum_in_buckets, sum_over_passes
 class StepMetrics(NamedTuple):
     loss: jax.Array
     learning_rate: jax.Array
+    diverged: jax.Array
 
 
 def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+    in_float16 = recipe.dtype == jnp.float16
+    scale = state.loss_scale.factor if in_float16 else jnp.float32(1)
+
     def one_pass(groups: Batch) -> tuple[Tree, tuple[jax.Array, Tree]]:
         loss_of = functools.partial(_loss_share, recipe, state.batch_stats, groups)
-        (loss, batch_stats), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
-        return grads, (loss, batch_stats)
+        loss, backward, batch_stats = jax.vjp(loss_of, state.params, has_aux=True)
+        (grads,) = backward(scale)
+        return jax.tree.map(lambda grad: grad / scale, grads), (loss, batch_stats)
 
     grads, sums = sum_over_passes(one_pass, batch)
-    # The only communication. It stays outside `grad`, which would otherwise sum a second time.
+    # The only communication. It stays outside the gradient, which would otherwise sum twice.
     grads, (loss, batch_stats) = psum_in_buckets(grads, recipe.forward_order, sums)
 
-    updates, opt_state = recipe.optimizer.update(grads, state.opt_state, state.params)
+    rate = recipe.schedule.learning_rate(state.step)
+    updates, opt_state = recipe.optimizer(rate).update(grads, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
-    metrics = StepMetrics(loss, recipe.schedule.learning_rate(state.step))
-    return TrainState(state.step + 1, params, batch_stats, opt_state), metrics
+    updated = TrainState(state.step + 1, params, batch_stats, opt_state, state.loss_scale)
+    diverged = ~jnp.isfinite(loss)
+    if in_float16:
+        updated, diverged = _unless_overflowed(state, updated, (grads, loss, batch_stats))
+    return updated, StepMetrics(loss, rate, diverged)
+
+
+def _unless_overflowed(
+    old: TrainState, new: TrainState, sums: Tree
+) -> tuple[TrainState, jax.Array]:
+    """Skips the update, on every device alike. It is divergence if no lower scale is left."""
+    overflowed = ~jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(sums)]).all()
+    state = jax.tree.map(functools.partial(jnp.where, overflowed), old, new)
+    state = state._replace(step=new.step, loss_scale=old.loss_scale.after(overflowed))
+    return state, overflowed & old.loss_scale.is_least
 
 
 def _loss_share(

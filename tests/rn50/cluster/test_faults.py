@@ -258,7 +258,7 @@ def test_a_slow_host_and_nearly_full_memory_are_named(tmp_path):
 def test_divergence_stops_all_names_the_step_and_saves_nothing_that_is_not_finite(tmp_path):
     tasks = jobs.train_together("synthetic", tmp_path, optimizer__learning_rate=1e30)
     for task in jobs.expect_all(tasks, 1):
-        assert "The loss became nan at step 2" in task.err
+        assert "is not finite at step 2" in task.err
     assert (jobs.saved_steps(tmp_path), jobs.status(tmp_path)["state"]) == ([], "failed")
 
 

@@ -89,6 +89,10 @@ def test_too_few_or_too_old_gpus_are_refused_and_never_replaced_by_the_cpu(
         choose(views, **settings)
 
 
+def test_a_card_without_bfloat16_trains_in_float16(choose):
+    assert choose(["0"], capability=(7, 5))[0].precision == "float16"
+
+
 @pytest.fixture(scope="module")
 def fake_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")

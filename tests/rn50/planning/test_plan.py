@@ -73,7 +73,7 @@ def test_the_step_for_4_h100s_has_not_grown():
 
 @pytest.mark.cuda
 def test_the_one_gpu_config_fits_16_gb_even_in_float32():
-    found = plan("--config=rn50_1gpu", "--gpu=t4")
+    found = plan("--config=rn50_1gpu", "--gpu=t4", "--config.precision=float32")
     assert (found["precision"], found["fits"], found["all_reduces"]) == ("float32", True, 0)
 
 

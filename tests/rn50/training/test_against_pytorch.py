@@ -1,5 +1,6 @@
 """timm's ResNet-50 weights in the real model and step, against numbers from PyTorch in float64."""
 
+import dataclasses
 import functools
 
 import jax
@@ -12,7 +13,7 @@ from input_pipeline.crops import CenterCrop
 from input_pipeline.index import Split
 from rn50.config import Config
 from rn50.models import tuning
-from rn50.training import optimizers
+from rn50.training.loss_scale import LossScale
 from rn50.training.recipe import Recipe, TrainState
 from rn50.training.replicas import Replicas
 from rn50.training.step import train_step
@@ -69,12 +70,18 @@ def test_logits(variables, form):
 def test_four_losses(variables, form):
     base = recipe_for(form)
     base.config.data.mean, base.config.data.std = (0, 0, 0), (1 / 255,) * 3  # Fed as they are.
-    optimizer = optimizers.build(base.config.optimizer, lambda _: 2e-6)
-    recipe = Recipe(base.config, base.model, optimizer, base.schedule, base.dtype)
+    optimizer = base.optimizer(2e-6)
+    recipe = dataclasses.replace(base, optimizer=lambda _: optimizer)
     params = variables["params"]
     replicas = Replicas(recipe.state_shapes, jax.devices()[:1])
     state = replicas.put(
-        TrainState(np.int32(0), params, variables["batch_stats"], optimizer.init(params))
+        TrainState(
+            np.int32(0),
+            params,
+            variables["batch_stats"],
+            optimizer.init(params),
+            LossScale.initial(),
+        )
     )
     step = replicas.updating(functools.partial(train_step, recipe))
     batch = IMAGES[None, None, None], np.arange(0, 800, 100, dtype=np.int32)[None, None, None]

@@ -31,13 +31,13 @@ def test_a_batch_larger_than_the_data_is_refused():
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_sgd_is_pytorchs_with_no_decay_on_norms_and_biases(nesterov):
     config = OptimizerConfig(momentum=0.9, nesterov=nesterov, weight_decay=0.1)
-    optimizer = optimizers.build(config, lambda step: 0.1 * (step + 1))
     rng = np.random.default_rng(0)
     params = {"kernel": rng.standard_normal((3, 2)), "scale": rng.standard_normal(2)}
-    expected, velocity, state = dict(params), dict.fromkeys(params, 0), optimizer.init(params)
+    expected, velocity, state = dict(params), dict.fromkeys(params, 0), None
     for step in range(4):
+        optimizer = optimizers.build(config, rate=0.1 * (step + 1))
         grads = {name: rng.standard_normal(value.shape) for name, value in params.items()}
-        updates, state = optimizer.update(grads, state, params)
+        updates, state = optimizer.update(grads, state or optimizer.init(params), params)
         params = optax.apply_updates(params, updates)
         for name, decay in (("kernel", 0.1), ("scale", 0)):
             grad = grads[name] + decay * expected[name]

@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from rn50.models import tuning
 from rn50.training.evaluation import eval_step, evaluate, label_ranks
 from rn50.training.layout import Layout
+from rn50.training.loss_scale import LossScale
 from rn50.training.recipe import Recipe
 from rn50.training.replicas import Replicas
 from rn50.training.step import train_step
@@ -115,6 +117,32 @@ def test_bfloat16_computes_over_float32_weights(rig):
     (state, metrics), (_, exact) = Rig("bfloat16").after_one_step(), rig.after_one_step()
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
     assert 0 < abs(metrics.loss - exact.loss) < 0.02
+
+
+def test_float16_matches_float32_and_an_overflow_on_one_device_changes_only_the_scale(rig):
+    half = Rig("float16")
+    (state, metrics), (exact, _) = half.after_one_step(), rig.after_one_step()
+    found, expected = (ravel_pytree(s.opt_state["momentum"])[0] for s in (state, exact))
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+    assert (*state.loss_scale, metrics.diverged) == (2**15, 1, False)
+
+    images, labels = map(np.asarray, half.batch())
+    images = images.astype(np.float32)
+    images[1] *= 1e6
+    spoiled = next(half.replicas.prefetch([(images, labels)]))
+    for factor, lowered, diverged in ((2**15, 2**14, False), (1, 1, True)):
+        before = state._replace(loss_scale=LossScale(np.float32(factor), np.int32(7)))
+        packed, metrics = half.step(half.replicas.put(before), spoiled)
+        skipped = before._replace(step=2, loss_scale=LossScale(lowered, 0))
+        jax.tree.map(np.testing.assert_array_equal, half.replicas.get(packed), skipped)
+        assert (len(set(half.replicas.checksums(packed))), metrics.diverged) == (1, diverged)
+
+
+def test_the_loss_scale_doubles_after_2000_steady_steps_but_is_bounded():
+    def after(factor, steps):
+        return tuple(LossScale(jnp.float32(factor), jnp.int32(steps)).after(jnp.bool(False)))
+
+    assert [after(8, 1998), after(8, 1999), after(2**24, 1999)] == [(8, 1999), (16, 0), (2**24, 0)]
 
 
 def test_evaluation_matches_numpy_and_counts_no_padding(rig):
