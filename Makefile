@@ -32,7 +32,7 @@ test-slow: $(READY)
 
 test-cluster: $(READY)
 	scripts/install_cluster_tools.sh
-	$(BIN)/pytest -q -m cluster
+	$(BIN)/pytest -q -m cluster -n 2 --dist worksteal
 
 test-cuda:
 	$(MAKE) setup CUDA=1

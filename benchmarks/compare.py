@@ -44,7 +44,7 @@ def compare_input(options: argparse.Namespace) -> None:
 
 
 def compare_step(options: argparse.Namespace) -> None:
-    work = {"batch": options.batch, "size": options.size, "steps": 1, "precision": "float32"}
+    work = {"batch": options.batch, "size": options.size, "steps": 3, "precision": "float32"}
     ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
     contenders = [
         Contender("rn50", "benchmarks.steps:rn50", work | {"form": "cpu"}, env=ours),

@@ -88,11 +88,11 @@ def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[T
 def show(title: str, results: Mapping[str, Sequence[float]]) -> None:
     """The last column is the median, over the rounds, of the first row against this one."""
     leader, leaders = next(iter(results.items()))
-    print(f"\n{title:<44}{'median':>10}{'spread':>22}   {leader} is")
+    print(f"\n{title:<44}{'median':>10}{'spread':>26}   {leader} is")
     for name, values in results.items():
         ratio = statistics.median(a / b for a, b in zip(leaders, values, strict=True))
         spread = f"{min(values):,.2f} to {max(values):,.2f}"
-        print(f"  {name:<42}{statistics.median(values):>10,.2f}{spread:>22}   {ratio:.2f}x")
+        print(f"  {name:<42}{statistics.median(values):>10,.2f}{spread:>26}   {ratio:.2f}x")
 
 
 def _serve(function: str, arguments: str) -> None:
@@ -103,11 +103,13 @@ def _serve(function: str, arguments: str) -> None:
         one_round = getattr(importlib.import_module(module), name)(**json.loads(arguments))
     except ModuleNotFoundError as error:
         return print(json.dumps(f"{error.name} is not installed"), file=replies)
+    cpu = time.process_time()
     for _ in sys.stdin:
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall = time.perf_counter()
         result = one_round()
-        times = time.perf_counter() - wall, time.process_time() - cpu
-        print(json.dumps([result, *times]), file=replies)
+        # CPU time runs on from the last round's end, so that prefetching in between is counted.
+        cpu, before = time.process_time(), cpu
+        print(json.dumps([result, time.perf_counter() - wall, cpu - before]), file=replies)
     return None
 
 

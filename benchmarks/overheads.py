@@ -77,7 +77,7 @@ def _dispatch(address: str, process: int) -> None:
 
 
 def loop(options: argparse.Namespace) -> None:
-    steps, every = 40, 10
+    steps, every = 32, 8
     work = {"batch": options.batch, "size": options.size, "steps": steps - every}
     work |= {"precision": "float32", "form": "cpu"}
     bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)

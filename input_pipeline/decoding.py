@@ -31,7 +31,7 @@ EXAMPLES_SPEC = Example(
 def training_image(example: Example, crop: RandomCrop) -> tf.Tensor:
     image = _decode_window(example)
     image = _to_uint8(tf.image.resize(image, [crop.size, crop.size], antialias=crop.antialias))
-    return tf.cond(example.flip, lambda: tf.reverse(image, [1]), lambda: image)
+    return tf.reverse(image, tf.ones([tf.cast(example.flip, tf.int32)], tf.int32))  # [1] or [].
 
 
 def evaluation_image(example: Example, crop: CenterCrop) -> tf.Tensor:

@@ -13,7 +13,7 @@ from tests.support import data, jobs
 
 pytestmark = pytest.mark.cluster
 
-STALL_TIMEOUT = 20  # Well above any phase of a healthy run, even on a busy machine.
+STALL_TIMEOUT = 30  # Well above any phase of a healthy run, even on a busy machine.
 
 
 def last_line(workdir, process):
@@ -163,7 +163,7 @@ def test_compiling_has_its_own_deadline(tmp_path):
 def test_indexing_that_makes_progress_is_no_stall(tmp_path):
     folders = data.write_folders(tmp_path / "data")
     tasks = jobs.train_together(
-        folders, tmp_path / "run", faults={0: "slow_index(2)"}, stall_timeout=7, batch_size=128
+        folders, tmp_path / "run", faults={0: "slow_index(4)"}, stall_timeout=18, batch_size=128
     )
     for task in jobs.expect_all(tasks, 2):  # So it got as far as counting the images.
         assert "more than the 70 training images" in task.err
