@@ -11,7 +11,7 @@ _LAUNCH_SECONDS = 3e-6
 _LINK_SHARE = 0.7
 _HOP_SECONDS = 10e-6
 _CARDS_PER_HOST = 8
-_HIDING_SHARE = 0.6  # Of a pass: its backward part, under which gradients can travel.
+_HIDING_SHARE = 0.15  # Of a pass. It is where XLA starts the first all-reduce for 4 H100s.
 _LAST_BUCKET = 0.05
 _IMAGES_PER_CORE = 500
 
