@@ -77,7 +77,7 @@ train() {
 
 # A new job in place of this one, with the same resources, where the site forbids requeueing.
 resubmit() {
-  local gres features options=(
+  local gres features output options=(
     --no-requeue --dependency="afterany:$SLURM_JOB_ID" --job-name="$SLURM_JOB_NAME" --time="$(job %l)"
     --partition="$SLURM_JOB_PARTITION" --nodes="$SLURM_JOB_NUM_NODES"
     --ntasks-per-node="$SLURM_NTASKS_PER_NODE" --cpus-per-task="$SLURM_CPUS_PER_TASK"
@@ -90,7 +90,8 @@ resubmit() {
   gres=$(job %b) features=$(job %f)
   [[ $gres == *gpu* ]] && options+=("--gres=${gres#gres[:/]}") || options+=(--gres=none)
   [[ $features == '(null)' ]] || options+=("--constraint=$features")
-  sbatch "${options[@]}" "$0" "${all_arguments[@]}"
+  output=$(scontrol show job "$job_id" | sed -n 's/^ *StdOut=//p') # One log, as after a requeue.
+  sbatch "${options[@]}" ${output:+"--output=$output"} "$0" "${all_arguments[@]}"
 }
 
 read_arguments "$@"

@@ -109,6 +109,7 @@ def test_where_requeueing_is_off_it_resubmits_with_the_same_resources(site, tmp_
     assert (first["ExitCode"], second["JobState"]) == ("75:0", "COMPLETED")
     for key in ("TimeLimit", "NumTasks", "NumCPUs", "Partition", "MinMemoryCPU", "WorkDir"):
         assert second[key] == first[key]
+    assert "Finished 12 steps." in site.output(job)
     assert jobs.status(workdir)["state"] == "finished"
 
 
