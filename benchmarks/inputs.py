@@ -21,35 +21,38 @@ def rn50(folder: str, count: int, antialias: bool = False) -> Round:
     from input_pipeline.crops import RandomCrop
 
     split, part = _split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, _CORES)
-    crop = RandomCrop(_SIZE, antialias=antialias)
+    crop = RandomCrop(_SIZE, antialias=antialias, upright=False)
     stream = batches.training_batches(split, crop, part, seed=0, steps=range(2**31))
     return lambda: sum(len(labels) for _, labels in itertools.islice(stream, count // _BATCH))
 
 
 def rn50_reader(folder: str, count: int) -> Round:
     """Only the bytes, with no decoding."""
+    from input_pipeline import reading
+
     split = _split(folder, count)
     chunks = np.array_split(np.random.default_rng(0).permutation(count), count // 64)
     pool = ThreadPoolExecutor(_CORES)
-    return lambda: sum(pool.map(lambda chunk: len(split.read(chunk)), chunks))
+    return lambda: sum(pool.map(lambda chunk: len(reading.read(split, chunk)), chunks))
 
 
 def decoding_alone(folder: str, count: int) -> Round:
     """The limit: the same crops from files in memory, neither resized nor batched."""
     import tensorflow as tf
 
-    from input_pipeline import headers, sampling
+    from input_pipeline import pictures, reading, sampling
     from input_pipeline.crops import RandomCrop
 
-    pictures = [headers.open_picture(c) for c in _split(folder, count).read(np.arange(count))]
-    pictures = [picture for picture in pictures if picture.is_jpeg]
-    draws = sampling.uniform(0, 0, np.arange(len(pictures)), RandomCrop.DRAWS)
-    windows, _ = RandomCrop(_SIZE).choose(np.array([picture[2:] for picture in pictures]), draws)
+    contents = reading.read(_split(folder, count), np.arange(count))
+    found = [pictures.look(content, upright=False) for content in contents]
+    found = [picture for picture in found if picture.decoder == pictures.Decoder.JPEG]
+    draws = sampling.uniform(0, 0, np.arange(len(found)), RandomCrop.DRAWS)
+    windows, _ = RandomCrop(_SIZE).choose(np.array([picture[2:] for picture in found]), draws)
 
     def decode(content: Any, window: Any) -> Any:
         return tf.io.decode_and_crop_jpeg(content, window, 3, dct_method="INTEGER_ACCURATE")[0, 0]
 
-    columns = [picture.content for picture in pictures], windows.astype(np.int32)
+    columns = [picture.content for picture in found], windows.astype(np.int32)
     dataset = tf.data.Dataset.from_tensor_slices(columns).map(decode, _CORES).batch(_BATCH)
     return lambda: sum(len(batch) for batch in dataset)
 

@@ -42,9 +42,10 @@ def _dispatch(address: str, process: int) -> None:
     from rn50.cluster import runtime
     from rn50.cluster.devices import Devices
     from rn50.config import Config
-    from rn50.training.recipe import Batch, Recipe, TrainState
+    from rn50.training.recipe import Recipe
     from rn50.training.reduction import AXIS
     from rn50.training.replicas import Replicas
+    from rn50.training.state import Batch, TrainState
     from rn50.training.step import StepMetrics
 
     coordinator = runtime.Coordinator(address, address, process, 2)

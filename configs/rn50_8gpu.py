@@ -4,4 +4,6 @@ from rn50.config import Config
 
 
 def get_config() -> Config:
-    return Config(platform="gpu", devices=8)
+    config = Config(platform="gpu", devices=8)
+    config.data.exif_orientation = False
+    return config

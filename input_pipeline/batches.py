@@ -2,6 +2,9 @@
 
 Labels come back in the shape of `Part.slots`, and images in that shape followed by
 (size, size, 3). Padding is black, and has the label `PADDING`.
+
+A bad image is reported. In training another takes its place, chosen by its position alone, so the
+batch is still the same on any hardware. In evaluation it becomes padding.
 """
 
 import functools
@@ -14,19 +17,21 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from input_pipeline import decoding, headers, sampling
+from input_pipeline import decoding, pictures, reading, sampling
 from input_pipeline.crops import CenterCrop, RandomCrop
-from input_pipeline.errors import DataError
+from input_pipeline.errors import BadImageError, DataError
 from input_pipeline.index import Split
+from input_pipeline.pictures import Picture
 from input_pipeline.sampling import PADDING
-
-tf.config.set_visible_devices([], "GPU")
 
 Batch = tuple[NDArray[np.uint8], NDArray[np.int32]]
 
-_CHUNK_SIZE = 64  # Examples that one call of the reader fetches.
-_PARALLEL_READS = 8
 _PREFETCHED_BATCHES = 2
+_SUBSTITUTIONS = 50
+
+
+def _refuse(name: str, reason: str) -> None:
+    raise DataError(f"Cannot use {name}: {reason}. Replace it with an intact copy.")
 
 
 class Part(NamedTuple):
@@ -35,21 +40,27 @@ class Part(NamedTuple):
     slots: NDArray[np.int64]  # Of any shape. Each is a position in the global batch, or `PADDING`.
     batch_size: int  # Of the global batch.
     cores: int = 1  # To decode on.
+    on_bad_image: Callable[[str, str], None] = _refuse  # Told its name and why, from any thread.
 
 
 class _Selection(NamedTuple):
-    """The examples that fill some slots, and for training the random numbers of each."""
+    """The examples that fill some slots. For training, their random numbers and substitutes."""
 
     examples: NDArray[np.int64]
-    draws: NDArray[np.float64] | None = None
+    draws: NDArray[np.float64]
+    substitutes: Callable[[int], NDArray[np.int64]]  # By the number of the attempt.
 
 
 def training_batches(
-    split: Split, crop: RandomCrop, part: Part, seed: int, steps: range
+    split: Split, crop: RandomCrop, part: Part, seed: int, steps: range, repeats: int = 1
 ) -> Iterator[Batch]:
-    """The batch of each of `steps`, which count from 0. It depends on nothing but the arguments."""
+    """The batch of each of `steps`, which count from 0. It depends on nothing but the arguments.
+
+    With `repeats`, a batch shows fewer images, each in that many crops that lie far apart in it.
+    """
     order_of = functools.lru_cache(2)(lambda epoch: sampling.epoch_order(seed, epoch, len(split)))
     lock = threading.Lock()  # One reader sorts a new epoch, and the others wait for it.
+    distinct = math.ceil(part.batch_size / repeats)
 
     def select(step: int, chunk: NDArray[np.int64]) -> _Selection:
         epoch, batch = divmod(step, len(split) // part.batch_size)
@@ -57,8 +68,9 @@ def training_batches(
         with lock:
             order = order_of(epoch)
         return _Selection(
-            np.where(chunk == PADDING, PADDING, order[positions]),
+            np.where(chunk == PADDING, PADDING, order[batch * distinct + chunk % distinct]),
             sampling.uniform(seed, epoch, positions, crop.DRAWS),
+            lambda attempt: sampling.substitutes(seed, epoch, positions, attempt, len(split)),
         )
 
     return _Pipeline(split, crop, part, select).batches(steps)
@@ -70,12 +82,13 @@ def evaluation_batches(split: Split, crop: CenterCrop, part: Part) -> Iterator[B
     def select(step: int, chunk: NDArray[np.int64]) -> _Selection:
         examples = step * part.batch_size + chunk
         return _Selection(
-            np.where((chunk == PADDING) | (examples >= len(split)), PADDING, examples)
+            np.where((chunk == PADDING) | (examples >= len(split)), PADDING, examples),
+            np.zeros((len(chunk), 0)),
+            lambda _: np.full(len(chunk), PADDING),
         )
 
-    return _Pipeline(split, crop, part, select).batches(
-        range(math.ceil(len(split) / part.batch_size))
-    )
+    steps = range(math.ceil(len(split) / part.batch_size))
+    return _Pipeline(split, crop, part, select).batches(steps)
 
 
 class _Pipeline:
@@ -90,28 +103,42 @@ class _Pipeline:
     ) -> None:
         self._split = split
         self._crop = crop
-        self._slots = slots = part.slots
-        self._cores = part.cores
+        self._part = part
         self._select = select
-        self._chunks = np.array_split(slots.ravel(), math.ceil(slots.size / _CHUNK_SIZE))
+        self._chunks = reading.chunks(part.slots.ravel())
+        self._failure: DataError | None = None
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        shape = self._slots.shape
+        shape = self._part.slots.shape
         iterator = self._dataset(steps).as_numpy_iterator()
         for step in steps:
             try:
-                images, labels = next(iterator)
+                images, labels = self._next(iterator)
             except tf.errors.OpError:
-                self._raise_for_bad_image(step)
-                raise
+                # Damage inside an image shows only in decoding, and tf.data does not say in which.
+                again = self._dataset(range(step, step + 1), careful=True)
+                images, labels = self._next(again.as_numpy_iterator())
+                iterator = self._dataset(range(step + 1, steps.stop)).as_numpy_iterator()
             yield images.reshape(shape + images.shape[1:]), labels.reshape(shape)
 
-    def _dataset(self, steps: range) -> tf.data.Dataset:
+    def _next(self, iterator: Iterator[Batch]) -> Batch:
+        try:
+            return next(iterator)
+        except tf.errors.OpError:
+            if self._failure:
+                raise self._failure from None
+            raise
+
+    def _dataset(self, steps: range, careful: bool = False) -> tf.data.Dataset:
         chunks = len(self._chunks)
 
         def load(number: np.int64) -> list[NDArray[Any]]:
             step, chunk = divmod(int(number), chunks)
-            return list(self._load(self._select(step, self._chunks[chunk])))
+            try:
+                return list(self._load(self._select(step, self._chunks[chunk]), careful))
+            except DataError as error:
+                self._failure = error
+                raise
 
         def read(number: tf.Tensor) -> decoding.Example:
             specs = decoding.EXAMPLES_SPEC
@@ -120,68 +147,68 @@ class _Pipeline:
                 *(tf.ensure_shape(c, spec.shape) for c, spec in zip(columns, specs, strict=True))
             )
 
-        cores = self._cores
+        cores = self._part.cores
         options = tf.data.Options()
         options.deterministic = True
         options.autotune.enabled = False  # Its buffers grow with time; these stay as they are.
-        options.threading.private_threadpool_size = cores + _PARALLEL_READS
+        options.threading.private_threadpool_size = cores + reading.PARALLEL_CHUNKS
         options.threading.max_intra_op_parallelism = 1
         return (
             tf.data.Dataset.range(steps.start * chunks, steps.stop * chunks)
-            .map(tf.autograph.experimental.do_not_convert(read), _PARALLEL_READS)
+            .map(tf.autograph.experimental.do_not_convert(read), reading.PARALLEL_CHUNKS)
             .unbatch()
             .map(tf.autograph.experimental.do_not_convert(lambda e: self._decode(e)), cores)
-            .batch(self._slots.size, drop_remainder=True)
+            .batch(self._part.slots.size, drop_remainder=True)
             .prefetch(_PREFETCHED_BATCHES)
             .with_options(options)
         )
 
-    def _load(self, selection: _Selection) -> decoding.Example:
-        """Reads a chunk, and chooses its crops. The result holds one array for each field."""
-        (filled,) = np.nonzero(selection.examples != PADDING)
-        examples = selection.examples[filled]
-        pictures = [headers.BLANK] * len(selection.examples)
-        for slot, example, content in zip(
-            filled, examples, self._split.read(examples), strict=True
-        ):
-            try:
-                pictures[slot] = headers.open_picture(content)
-            except ValueError as error:
-                raise self._undecodable(example, str(error)) from error
-        labels = np.full(len(pictures), PADDING, np.int32)
-        labels[filled] = self._split.labels[examples]
+    def _load(self, selection: _Selection, careful: bool) -> decoding.Example:
+        """Reads a chunk, and chooses its crops. If `careful`, it tries each crop out."""
+        examples, found = selection.examples.copy(), [pictures.BLANK] * len(selection.examples)
+        pending = np.flatnonzero(examples != PADDING)
+        for attempt in range(_SUBSTITUTIONS):
+            bad = []
+            contents = reading.read(self._split, examples[pending])
+            for slot, content in zip(pending.tolist(), contents, strict=True):
+                try:
+                    picture = pictures.look(content, self._crop.upright)
+                    if careful:
+                        alone = self._with_crops([picture], selection.draws[[slot]], examples[:1])
+                        decoding.try_out(picture, self._crop.upright, alone.window[0])
+                    found[slot] = picture
+                except BadImageError as error:
+                    name, reason = self._split.name(examples[slot]), str(error)
+                    self._part.on_bad_image(name, reason)
+                    bad.append(slot)
+            if not bad:
+                labels = np.where(examples == PADDING, PADDING, self._split.labels[examples])
+                return self._with_crops(found, selection.draws, labels)
+            examples[bad] = selection.substitutes(attempt)[bad]
+            pending = np.array([slot for slot in bad if examples[slot] != PADDING], np.int64)
+        raise DataError(
+            f"{_SUBSTITUTIONS} images in a row are bad, such as {name}: {reason}. "
+            "Restore the data or its storage, then run the same command."
+        )
 
-        sizes = np.array([(picture.height, picture.width) for picture in pictures])
+    def _with_crops(
+        self, found: list[Picture], draws: NDArray[np.float64], labels: NDArray[Any]
+    ) -> decoding.Example:
+        """The result holds one array for each field."""
+        sizes = np.array([(picture.height, picture.width) for picture in found])
         if isinstance(self._crop, RandomCrop):
-            assert selection.draws is not None
-            windows, flips = self._crop.choose(sizes, selection.draws)
+            windows, flips = self._crop.choose(sizes, draws)
         else:
             windows, flips = np.hstack([np.zeros_like(sizes), sizes]), np.zeros(len(sizes), bool)
         return decoding.Example(
-            content=np.array([picture.content for picture in pictures], object),
-            is_jpeg=np.array([picture.is_jpeg for picture in pictures]),
-            size=sizes.astype(np.int32),
+            content=np.array([picture.content for picture in found], object),
+            decoder=np.array([picture.decoder for picture in found], np.int32),
             window=windows.astype(np.int32),
             flip=flips,
-            label=labels,
+            label=labels.astype(np.int32),
         )
 
     def _decode(self, example: decoding.Example) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(self._crop, RandomCrop):
             return decoding.training_image(example, self._crop), example.label
         return decoding.evaluation_image(example, self._crop), example.label
-
-    def _raise_for_bad_image(self, step: int) -> None:
-        """Redoes a failed batch one image at a time, since tf.data does not say which failed."""
-        selection = self._select(step, self._slots.ravel())
-        for example, *fields in zip(selection.examples, *self._load(selection), strict=True):
-            try:
-                self._decode(decoding.Example(*map(tf.constant, fields)))
-            except tf.errors.InvalidArgumentError as error:
-                raise self._undecodable(example, "it is cut short or damaged") from error
-
-    def _undecodable(self, example: int, reason: str) -> DataError:
-        return DataError(
-            f"Cannot decode {self._split.name(example)}: {reason}. "
-            "Replace it with an intact copy, then run the same command."
-        )

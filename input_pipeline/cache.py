@@ -6,47 +6,56 @@ import json
 import os
 import uuid
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from input_pipeline.index import Index, Split, Stamp
+from input_pipeline.index import Index, Split, Stamp, Storage
 from input_pipeline.parallel import in_parallel
 
 _FORMAT_VERSION = 1
 _SPLITS = ("train", "validation")
 
 
-def load(cache_dir: Path, root: Path) -> Index | None:
-    """The cached index of `root`, unless it is absent, damaged or stale."""
+def load(cache_dir: Path, key: str) -> Index | None:
+    """The index that was stored under `key`, unless it is absent, damaged or stale."""
     try:
-        with _cache_file(cache_dir, root).open("rb") as file, np.load(file) as stored:
+        with _cache_file(cache_dir, key).open("rb") as file, np.load(file) as stored:
             header = json.loads(stored["header"].tobytes())
             if header["format_version"] != _FORMAT_VERSION:
                 return None
-            stamps = tuple(Stamp(*stamp) for stamp in header["stamps"])
-            if tuple(in_parallel(Stamp.of, [stamp.path for stamp in stamps])) != stamps:
+            stamps = [Stamp(*stamp) for stamp in header["stamps"]]
+            if list(in_parallel(Stamp.of, [stamp.path for stamp in stamps])) != stamps:
                 return None
             train, validation = (
-                Split(root, **{column: stored[f"{split}.{column}"] for column in Split.COLUMNS})
+                Split(
+                    Path(header[split]["root"]),
+                    Storage(header[split]["storage"]),
+                    **{column: stored[f"{split}.{column}"] for column in Split.COLUMNS},
+                )
                 for split in _SPLITS
             )
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
         return None
-    return Index(header["format"], tuple(header["classes"]), train, validation, stamps)
+    classes, notes = tuple(header["classes"]), tuple(header["notes"])
+    return Index(header["format"], classes, train, validation, notes)
 
 
-def store(cache_dir: Path, root: Path, index: Index) -> None:
+def store(cache_dir: Path, key: str, index: Index, stamps: Sequence[Stamp]) -> None:
     """Writes the index whole or not at all, since other hosts may be reading it."""
+    splits = {name: getattr(index, name) for name in _SPLITS}
     header = {
         "format_version": _FORMAT_VERSION,
         "format": index.format,
         "classes": index.classes,
-        "stamps": index.stamps,
+        "notes": index.notes,
+        "stamps": stamps,
+        **{name: {"root": str(s.root), "storage": s.storage} for name, s in splits.items()},
     }
     arrays = {
-        f"{split}.{column}": getattr(getattr(index, split), column)
-        for split in _SPLITS
+        f"{name}.{column}": getattr(split, column)
+        for name, split in splits.items()
         for column in Split.COLUMNS
     }
     partial = cache_dir / f"{uuid.uuid4().hex}.partial"
@@ -55,10 +64,10 @@ def store(cache_dir: Path, root: Path, index: Index) -> None:
             cache_dir.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 np.savez(file, header=np.bytes_(json.dumps(header)), **arrays)
-            partial.replace(_cache_file(cache_dir, root))
+            partial.replace(_cache_file(cache_dir, key))
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _cache_file(cache_dir: Path, root: Path) -> Path:
-    return cache_dir / f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:24]}.npz"
+def _cache_file(cache_dir: Path, key: str) -> Path:
+    return cache_dir / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}.npz"

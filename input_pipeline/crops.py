@@ -17,6 +17,7 @@ class RandomCrop:
     max_aspect: float = 4 / 3
     flip: bool = True
     antialias: bool = False
+    upright: bool = True  # Whether to apply EXIF's orientation first.
 
     DRAWS = 2 * _ATTEMPTS + 3
 
@@ -48,3 +49,5 @@ class CenterCrop:
 
     size: int
     resize: int
+    upright: bool = True
+    bicubic: bool = False

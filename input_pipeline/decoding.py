@@ -2,17 +2,22 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from input_pipeline import pictures
 from input_pipeline.crops import CenterCrop, RandomCrop
+from input_pipeline.errors import BadImageError
+from input_pipeline.pictures import Decoder, Picture
+
+tf.config.set_visible_devices([], "GPU")
 
 
 class Example(NamedTuple):
-    """A `headers.Picture`, the (top, left, height, width) to decode of it, and its label."""
+    """A `pictures.Picture`, the (top, left, height, width) to decode of it, and its label."""
 
     content: tf.Tensor
-    is_jpeg: tf.Tensor
-    size: tf.Tensor
+    decoder: tf.Tensor
     window: tf.Tensor
     flip: tf.Tensor
     label: tf.Tensor
@@ -20,8 +25,7 @@ class Example(NamedTuple):
 
 EXAMPLES_SPEC = Example(
     content=tf.TensorSpec([None], tf.string),
-    is_jpeg=tf.TensorSpec([None], tf.bool),
-    size=tf.TensorSpec([None, 2], tf.int32),
+    decoder=tf.TensorSpec([None], tf.int32),
     window=tf.TensorSpec([None, 4], tf.int32),
     flip=tf.TensorSpec([None], tf.bool),
     label=tf.TensorSpec([None], tf.int32),
@@ -29,40 +33,52 @@ EXAMPLES_SPEC = Example(
 
 
 def training_image(example: Example, crop: RandomCrop) -> tf.Tensor:
-    image = _decode_window(example)
-    image = _to_uint8(tf.image.resize(image, [crop.size, crop.size], antialias=crop.antialias))
+    image = _decode_window(example, crop.upright)
+    image = tf.image.resize(image, [crop.size, crop.size], antialias=crop.antialias)
+    image = tf.cast(image + 0.5, tf.uint8)  # Bilinear weights cannot leave 0..255.
     return tf.reverse(image, tf.ones([tf.cast(example.flip, tf.int32)], tf.int32))  # [1] or [].
 
 
 def evaluation_image(example: Example, crop: CenterCrop) -> tf.Tensor:
     """Follows torchvision's `Resize` and `CenterCrop`, but computes only the pixels that stay."""
-    size = tf.cast(example.size, tf.float64)
+    size = tf.cast(example.window[2:], tf.float64)
     resized = tf.floor(size * crop.resize / tf.reduce_min(size))
     images = tf.raw_ops.ScaleAndTranslate(
-        images=_decode_window(example)[None],
+        images=_decode_window(example, crop.upright)[None],
         size=[crop.size, crop.size],
         scale=tf.cast(resized / size, tf.float32),
         translation=tf.cast(-tf.round((resized - crop.size) / 2), tf.float32),
-        kernel_type="triangle",
+        kernel_type="keyscubic" if crop.bicubic else "triangle",
         antialias=True,
     )
-    return _to_uint8(images[0])
+    return tf.saturate_cast(images[0] + 0.5, tf.uint8)
 
 
-def _decode_window(example: Example) -> tf.Tensor:
-    def from_jpeg() -> tf.Tensor:
-        return tf.io.decode_and_crop_jpeg(
-            example.content, example.window, channels=3, dct_method="INTEGER_ACCURATE"
-        )
+def try_out(picture: Picture, upright: bool, window: np.ndarray | None = None) -> None:
+    """Raises `BadImageError` if that window, or else the whole picture, does not decode."""
+    window = np.array([0, 0, picture.height, picture.width]) if window is None else window
+    fields = picture.content, int(picture.decoder), window.astype(np.int32), False, 0
+    try:
+        _decode_window(Example(*map(tf.constant, fields)), upright)
+    except (tf.errors.InvalidArgumentError, tf.errors.UnknownError) as error:
+        raise BadImageError("it is cut short or damaged") from error
 
-    def from_pixels() -> tf.Tensor:
-        height, width = tf.unstack(example.size)
+
+def _decode_window(example: Example, upright: bool) -> tf.Tensor:
+    def window_of(pixels: tf.Tensor) -> tf.Tensor:
         top, left, *extent = tf.unstack(example.window)
-        pixels = tf.reshape(tf.io.decode_raw(example.content, tf.uint8), [height, width, 3])
-        return tf.slice(pixels, [top, left, 0], [*extent, 3])
+        return tf.slice(tf.ensure_shape(pixels, [None, None, 3]), [top, left, 0], [*extent, 3])
 
-    return tf.cond(example.is_jpeg, from_jpeg, from_pixels)
+    def with_pillow(content: bytes) -> np.ndarray:
+        return pictures.decode(content, upright)
 
-
-def _to_uint8(image: tf.Tensor) -> tf.Tensor:
-    return tf.cast(image + 0.5, tf.uint8)  # Bilinear weights cannot leave 0..255.
+    decoders = {
+        Decoder.JPEG: lambda: tf.io.decode_and_crop_jpeg(
+            example.content, example.window, channels=3, dct_method="INTEGER_ACCURATE"
+        ),
+        Decoder.PNG: lambda: window_of(tf.io.decode_png(example.content, channels=3)),
+        Decoder.PILLOW: lambda: window_of(
+            tf.numpy_function(with_pillow, [example.content], tf.uint8, stateful=False)
+        ),
+    }
+    return tf.switch_case(example.decoder, [decoders[decoder] for decoder in Decoder])

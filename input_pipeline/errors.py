@@ -1,5 +1,22 @@
-"""The one exception that this package raises for bad data."""
+"""The exceptions that this package raises for bad data."""
+
+from pathlib import Path
 
 
 class DataError(Exception):
     """The data is missing or unusable. The message says what, where, and what to do."""
+
+
+class DamagedFileError(DataError):
+    """A shard, an archive or a database cannot be followed past some byte."""
+
+    def __init__(self, path: Path, offset: int, reason: object) -> None:
+        super().__init__(f"{path} is damaged at byte {offset}: {reason}. Copy or make it again.")
+
+
+class NotInPlaceError(DataError):
+    """The format has no random access, so it must be prepared first."""
+
+
+class BadImageError(Exception):
+    """One example is unusable, and the rest may be fine. The message is only the reason."""

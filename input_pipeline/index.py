@@ -1,6 +1,7 @@
 """The index: a table of where every example's bytes lie, and its label."""
 
 import dataclasses
+import enum
 import hashlib
 import os
 from collections.abc import Sequence
@@ -10,81 +11,85 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from input_pipeline.errors import DataError
-
 WHOLE_FILE = -1  # As a length. It spares indexing a `stat` of every image.
+MAX_RECORD_BYTES = 2**28
+
+
+class Storage(enum.StrEnum):
+    """What an example's bytes are, and what its `details` mean."""
+
+    FILE = "file"  # An image file.
+    TFRECORD = "tfrecord"  # A record with its checksums. The image's start and length in it.
+    ARRAY_RECORD = "array_record"  # The same, but the offset is the number of a record.
+    BGR_PLANES = "bgr_planes"  # Pixels, a channel at a time. Their height, width and channels.
+    BGR_ROWS = "bgr_rows"  # The same, a pixel at a time.
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Example `i` is `lengths[i]` bytes at `offsets[i]` of `root / files[file_ids[i]]`."""
+    """Example `i` is `lengths[i]` bytes at `offsets[i]` of the file numbered `file_ids[i]`."""
 
     root: Path
-    files: NDArray[np.bytes_]
+    storage: Storage
+    names: NDArray[np.uint8]  # The files' paths below `root`, end to end.
+    name_bounds: NDArray[np.int64]
     file_ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
-    lengths: NDArray[np.int64]
+    lengths: NDArray[np.int32]
+    details: NDArray[np.int32]
     labels: NDArray[np.int32]
 
-    COLUMNS = ("files", "file_ids", "offsets", "lengths", "labels")
+    ROW_COLUMNS = ("file_ids", "offsets", "lengths", "details", "labels")
+    COLUMNS = ("names", "name_bounds", *ROW_COLUMNS)
+
+    @classmethod
+    def of_rows(
+        cls, root: Path, storage: Storage, files: Sequence[str], counts: ArrayLike, rows: NDArray
+    ) -> Self:
+        """Each file has the next of `counts` rows of (offset, length, label, details...)."""
+        names = [os.fsencode(file) for file in files]
+        return cls(
+            root,
+            storage,
+            names=np.frombuffer(b"".join(names), np.uint8),
+            name_bounds=np.cumsum([0, *map(len, names)]),
+            file_ids=np.repeat(np.arange(len(files), dtype=np.int32), np.asarray(counts)),
+            offsets=rows[:, 0].astype(np.int64),
+            lengths=rows[:, 1].astype(np.int32),
+            labels=rows[:, 2].astype(np.int32),
+            details=rows[:, 3:].astype(np.int32),
+        )
 
     @classmethod
     def of_files(cls, root: Path, files: Sequence[str], labels: ArrayLike) -> Self:
         """A split with one file for each example."""
-        count = len(files)
-        return cls(
-            root,
-            files=_encode(files),
-            file_ids=np.arange(count, dtype=np.int32),
-            offsets=np.zeros(count, np.int64),
-            lengths=np.full(count, WHOLE_FILE, np.int64),
-            labels=np.asarray(labels, np.int32),
-        )
-
-    @classmethod
-    def of_shards(cls, root: Path, shards: dict[str, NDArray[np.int64]]) -> Self:
-        """A split from each shard's rows of (offset, length, label)."""
-        offsets, lengths, labels = np.concatenate(list(shards.values())).T
-        counts = [len(rows) for rows in shards.values()]
-        return cls(
-            root,
-            files=_encode(list(shards)),
-            file_ids=np.repeat(np.arange(len(shards), dtype=np.int32), counts),
-            offsets=offsets.copy(),
-            lengths=lengths.copy(),
-            labels=labels.astype(np.int32),
-        )
+        rows = np.zeros((len(files), 3), np.int32)
+        rows[:, 1], rows[:, 2] = WHOLE_FILE, labels
+        return cls.of_rows(root, Storage.FILE, files, 1, rows)
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, examples: NDArray[np.int64]) -> Self:
+        columns = {column: getattr(self, column)[examples] for column in self.ROW_COLUMNS}
+        return dataclasses.replace(self, **columns)
+
+    def paths(self, examples: NDArray[np.int64]) -> list[bytes]:
+        prefix, names, files = (
+            os.fsencode(self.root) + b"/",
+            self.names.data,
+            self.file_ids[examples],
+        )
+        bounds = zip(*(self.name_bounds[files + end].tolist() for end in (0, 1)), strict=True)
+        return [prefix + names[start:end] for start, end in bounds]
+
     def name(self, example: int) -> str:
         """Where an example lies, for messages."""
-        path = str(self.root / os.fsdecode(self.files[self.file_ids[example]]))
+        path = os.path.normpath(os.fsdecode(self.paths(np.array([example]))[0]))
         if self.lengths[example] == WHOLE_FILE:
             return path
-        return f"{path} at byte {self.offsets[example]}"
-
-    def read(self, examples: NDArray[np.int64]) -> list[bytes]:
-        """The stored bytes of these examples. Safe to call from many threads."""
-        prefix = os.fsencode(self.root) + b"/"
-        rows = zip(
-            examples.tolist(),
-            self.files[self.file_ids[examples]].tolist(),
-            self.offsets[examples].tolist(),
-            self.lengths[examples].tolist(),
-            strict=True,
-        )
-        contents = []
-        for example, file, offset, length in rows:
-            try:
-                contents.append(_read_range(prefix + file, offset, length))
-            except OSError as error:
-                raise DataError(
-                    f"Cannot read {self.name(example)}: {error.strerror}. "
-                    "Restore the file, then run the same command."
-                ) from error
-        return contents
+        unit = "record" if self.storage == Storage.ARRAY_RECORD else "byte"
+        return f"{path} at {unit} {self.offsets[example]}"
 
 
 class Stamp(NamedTuple):
@@ -102,13 +107,13 @@ class Stamp(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """A dataset. `classes` holds the class names in label order."""
+    """A dataset. `classes` holds the class names in label order. `validation` may be empty."""
 
     format: str
     classes: tuple[str, ...]
     train: Split
     validation: Split
-    stamps: tuple[Stamp, ...]
+    notes: tuple[str, ...] = ()  # What a person should know of how it was read.
 
     def fingerprint(self) -> str:
         """Tells datasets apart by their classes, examples and order, wherever they are mounted."""
@@ -117,17 +122,3 @@ class Index:
             for column in Split.COLUMNS:
                 digest.update(getattr(split, column).tobytes())
         return digest.hexdigest()[:16]
-
-
-def _encode(files: Sequence[str]) -> NDArray[np.bytes_]:
-    return np.array([os.fsencode(file) for file in files], np.bytes_)
-
-
-def _read_range(path: bytes, offset: int, length: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        if length == WHOLE_FILE:
-            length = os.lseek(descriptor, 0, os.SEEK_END)
-        return os.pread(descriptor, length, offset)
-    finally:
-        os.close(descriptor)

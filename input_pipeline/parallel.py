@@ -21,9 +21,10 @@ def in_parallel(
     jobs: Sequence[_Job],
     title: str = "",
     progress: Progress = no_progress,
+    threads: int = _THREADS,
 ) -> Iterator[_Result]:
-    """Yields `work(job)` in the order of `jobs`."""
-    with ThreadPoolExecutor(_THREADS) as pool:
+    """Yields `work(job)` in the order of `jobs`. After a failure it starts no more of them."""
+    with ThreadPoolExecutor(threads) as pool:
         for done, result in enumerate(pool.map(work, jobs), 1):
             progress(title, done, len(jobs))
             yield result

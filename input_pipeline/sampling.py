@@ -9,13 +9,26 @@ from numpy.typing import ArrayLike, NDArray
 
 PADDING = -1  # As a slot, an example or a label: there is no image here.
 
-_ORDER, _DRAWS = 0, 1  # Keep the two uses of a seed apart.
+_ORDER, _DRAWS, _SUBSTITUTES, _HOLDOUT = range(4)  # Keep the uses of a seed apart.
 
 
 def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     """A permutation of `range(count)`."""
     # The hash is one-to-one in its last counter, so there are no ties for the sort to break.
     return np.argsort(_hash(seed, _ORDER, epoch, np.arange(count)))
+
+
+def holdout_order(seed: int, count: int) -> NDArray[np.int64]:
+    return np.argsort(_hash(seed, _HOLDOUT, np.arange(count)))
+
+
+def substitutes(
+    seed: int, epoch: int, positions: NDArray[np.int64], attempt: int, count: int
+) -> NDArray[np.int64]:
+    """For each position, one of `count` examples to take the place of a bad one."""
+    return (_hash(seed, _SUBSTITUTES, epoch, positions, attempt) % np.uint64(count)).astype(
+        np.int64
+    )
 
 
 def uniform(seed: int, epoch: int, positions: NDArray[np.int64], count: int) -> NDArray[np.float64]:

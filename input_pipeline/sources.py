@@ -1,65 +1,173 @@
-"""From what a user typed, a folder or a TFDS name, to an index."""
+"""From what a user typed, a path or a TFDS name, to an index."""
 
 import contextlib
 import dataclasses
 import os
+import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from input_pipeline import cache
-from input_pipeline.errors import DataError
-from input_pipeline.formats import FORMATS, Format, tfds
-from input_pipeline.index import Index
+import numpy as np
+
+from input_pipeline import cache, discovery, sampling
+from input_pipeline.discovery import Place
+from input_pipeline.errors import DataError, NotInPlaceError
+from input_pipeline.index import Index, Stamp
+from input_pipeline.labels.classes import ClassMap
+from input_pipeline.listing import Listing, Scan
+from input_pipeline.names import TRAIN, VALIDATION, role_of
 from input_pipeline.parallel import Progress, no_progress
 
-_LAYOUTS = (
-    "Set --config.data.path to a folder that holds train/<class>/ and val/<class>/, "
-    "or to a prepared TFDS dataset."
-)
+_TFDS_NAME = re.compile(r"[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.\d+\.\d+)?")  # name/config:version
+_KAGGLE_LEVELS = ("CLS-LOC", "Data", "ILSVRC")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     """A dataset that has been found and recognised, but not yet scanned."""
 
-    format: Format
-    root: Path
+    train: Place
+    validation: Place | None
+    label_file: Path | None  # For the validation split, or for a lone one.
+    typed: tuple[str, str | None]
+    is_only_validation: bool = False  # Then `train` is that split.
 
-    def index(self, cache_dir: Path, progress: Progress = no_progress) -> Index:
-        """Loads the index from the cache, or scans the data and caches the result."""
-        index = cache.load(cache_dir, self.root)
-        if index is None:
-            with _naming_unreadable_files():
-                index = self.format.scan(self.root, progress)
-            cache.store(cache_dir, self.root, index)
+    def index(
+        self, cache_dir: Path | None, progress: Progress = no_progress, scratch: Path | None = None
+    ) -> Index:
+        """From the cache, or from a scan. `scratch` is for formats that cannot be read in place."""
+        key = repr([(p and p.paths) for p in (self.train, self.validation)] + [self.label_file])
+        if cache_dir and (index := cache.load(cache_dir, key)):
+            return index
+        stamps: list[Stamp] = []
+        try:
+            with naming_unreadable_files():
+                index = self._scan(Scan(TRAIN, scratch=scratch, progress=progress, stamps=stamps))
+        except NotInPlaceError as error:
+            given = {"data": self.typed[0], "validation_path": self.typed[1]}
+            given["validation_labels"] = str(self.label_file or "")
+            flags = " ".join(f"--{k}={shlex.quote(v)}" for k, v in given.items() if v)
+            raise DataError(
+                f"{error} Convert it once, and then use DIR:\n  rn50 prepare {flags} --output=DIR"
+            ) from error
+        if cache_dir:
+            cache.store(cache_dir, key, index, stamps)
         return index
 
+    def holds(self, path: Path) -> bool:
+        """Whether something written at `path` would lie in the data."""
+        places = filter(None, (self.train, self.validation))
+        roots = [p for place in places for p in place.paths[:1] if p.is_dir()]
+        roots += [Path(os.path.expanduser(typed)) for typed in self.typed if typed]
+        return any(
+            root.is_dir() and path.resolve().is_relative_to(root.resolve()) for root in roots
+        )
 
-def locate(path: str) -> Source:
-    """Finds the dataset that `path` means. A folder wins over a TFDS name. This is quick."""
-    folder = Path(os.path.expanduser(path))
-    with _naming_unreadable_files():
-        if not folder.exists():
-            if not tfds.is_name(path):
-                raise DataError(f"The data folder {folder.absolute()} does not exist. {_LAYOUTS}")
-            folder = tfds.folder_for_name(path)
-        folder = folder.resolve()
-        if not folder.is_dir():
-            raise DataError(f"{folder} is a file, not a folder. {_LAYOUTS}")
-        for layout in FORMATS:
-            if root := layout.find(folder):
-                return Source(layout, root)
-        names = sorted(os.listdir(folder))
-    found = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-    raise DataError(f"No dataset in {folder}, which holds {found or 'nothing'}. {_LAYOUTS}")
+    def _scan(self, scan: Scan) -> Index:
+        alone = self.validation is None
+        scan = dataclasses.replace(scan, near=_near(self.train), is_alone=alone)
+        train = _list(
+            self.train, dataclasses.replace(scan, label_file=self.label_file if alone else None)
+        )
+        classes = ClassMap(train, scan)
+        split = classes.label(train)
+        index = Index(train.format, classes.names, split, split.take(np.arange(0)))
+        if self.validation:
+            near, label_file = _near(self.validation), self.label_file
+            listing = _list(
+                self.validation,
+                dataclasses.replace(scan, role=VALIDATION, near=near, label_file=label_file),
+            )
+            if len(listing.split):
+                format = " + ".join(dict.fromkeys([train.format, listing.format]))
+                index = dataclasses.replace(index, format=format, validation=classes.label(listing))
+        return dataclasses.replace(index, notes=tuple(scan.notes))
+
+
+def locate(path: str, validation_path: str | None = None, labels: str | None = None) -> Source:
+    """Finds the dataset that `path` means. A file or folder wins over a TFDS name. It is quick."""
+    label_file = Path(os.path.expanduser(labels)).absolute() if labels else None
+    if label_file and not label_file.exists():
+        raise DataError(f"The label file {label_file} does not exist. Correct its path.")
+    with naming_unreadable_files():
+        places = discovery.find(_resolve(path))
+        train, validation = places.get(TRAIN) or places.get(None), places.get(VALIDATION)
+        if validation_path:
+            others = discovery.find(_resolve(validation_path))
+            validation = others.get(VALIDATION) or next(iter(others.values()))
+            validation = validation._replace(is_certain=True)
+    typed = path, validation_path
+    if train is None:
+        return Source(places[VALIDATION], None, label_file, typed, is_only_validation=True)
+    return Source(train, validation, label_file, typed)
+
+
+def with_holdout(index: Index, fraction: float, seed: int) -> Index:
+    """Sets aside that share of each class for validation, and at least one image in all."""
+    labels = index.train.labels
+    order = sampling.holdout_order(seed, len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    counts = np.bincount(labels)
+    quota = np.minimum(np.rint(fraction * counts), counts - 1)
+    quota[counts.argmax()] = max(1, quota[counts.argmax()])
+    held = np.arange(len(order)) - (counts.cumsum() - counts)[labels[order]] < quota[labels[order]]
+    train, validation = (index.train.take(np.sort(order[part])) for part in (~held, held))
+    note = (
+        f"There is no validation split, so {len(validation):,} images are held out: "
+        f"{fraction:.0%} of each class, chosen by data.holdout_seed={seed}."
+    )
+    return dataclasses.replace(
+        index, train=train, validation=validation, notes=(*index.notes, note)
+    )
 
 
 @contextlib.contextmanager
-def _naming_unreadable_files() -> Iterator[None]:
+def naming_unreadable_files() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise DataError(
-            f"Cannot read {error.filename}: {error.strerror}. "
-            "Check that it exists and that you may read it."
+            f"Cannot use {error.filename or 'a file of the data'}: {error.strerror or error}. "
+            "Check that it exists, that you have access to it, and that the disk has room."
         ) from error
+
+
+def _list(place: Place, scan: Scan) -> Listing:
+    listing = place.format.scan(place.paths, dataclasses.replace(scan, is_certain=place.is_certain))
+    if place.is_certain and not len(listing.split):
+        raise DataError(f"{place.paths[0]} holds no {scan.role} images. Check that it is whole.")
+    return listing
+
+
+def _near(place: Place) -> list[Path]:
+    """Where label files may be: in the split's folder, beside it, and up through Kaggle's tree."""
+    first = place.paths[0]
+    near = [first] if first.is_dir() else [first.parent]
+    if first.is_dir() or first.name == "data.mdb" or role_of(near[0].name):
+        near.append(near[0].parent)
+    while near[-1].name in _KAGGLE_LEVELS:
+        near.append(near[-1].parent)
+    return [folder for folder in near if os.access(folder, os.R_OK)]
+
+
+def _resolve(typed: str) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    if path.exists():
+        return path
+    if not _TFDS_NAME.fullmatch(typed):
+        raise DataError(f"The data path {path} does not exist. {discovery.WHAT_TO_GIVE}")
+    data_dir = Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
+    if (folder := data_dir.absolute() / typed.replace(":", "/")).is_dir():
+        return folder
+    if typed.partition(":")[0] == "imagenet2012":
+        raise DataError(
+            f"This run wants ImageNet, and TFDS's imagenet2012 is not prepared in {data_dir}.\n"
+            "  If you have ImageNet in any form, pass --config.data.path=DIR, or set TFDS_DATA_DIR.\n"
+            "  If not, download ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and\n"
+            "  ILSVRC2012_devkit_t12.tar.gz from image-net.org into one folder, and pass that."
+        )
+    raise DataError(
+        f"There is no folder {path}, and no prepared TFDS dataset {typed} in {data_dir}. "
+        "Correct the path, or set TFDS_DATA_DIR."
+    )

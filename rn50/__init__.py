@@ -1,3 +1,18 @@
 """A data-parallel JAX trainer for ResNet-50 on ImageNet."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rn50.commands.api import load_weights, predict, train
+
 __version__ = "0.1.0"
+__all__ = ["load_weights", "predict", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """The API is imported when it is first used, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'rn50' has no attribute {name!r}")
+    from rn50.commands import api
+
+    return getattr(api, name)

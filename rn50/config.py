@@ -1,17 +1,19 @@
 """Every setting, with its default and its check. A config file's `get_config` returns a `Config`.
 
-The defaults are NVIDIA's 90-epoch ImageNet recipe; `docs/configuration.md` states the deviations.
+The defaults are NVIDIA's 90-epoch ImageNet recipe; `docs/recipes.md` states the deviations.
 """
 
 from dataclasses import dataclass, field
 
-from rn50 import settings
-from rn50.errors import InputError
+from rn50 import config_checks, settings
 from rn50.settings import (
     BELOW_ONE,
+    EACH_POSITIVE,
+    FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
     UP_TO_ONE,
+    Function,
     Rule,
     Section,
     one_of,
@@ -19,29 +21,62 @@ from rn50.settings import (
 )
 
 __all__ = [
+    "AugmentConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "EmaConfig",
     "ModelConfig",
     "NetworkConfig",
     "OptimizerConfig",
     "ProfileConfig",
+    "SyncConfig",
 ]
+
+_SEED = Rule("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
 
 
 @dataclass(kw_only=True)
 class DataConfig(Section):
     path: str = setting(
         "imagenet2012",
-        "Class folders, a prepared TFDS dataset (its folder or its name), or `synthetic`.",
+        "A dataset in any layout of `docs/data.md`, a TFDS name, or `synthetic`.",
         Rule("a path or a name", bool),
         may_change=True,  # The data may move. Its fingerprint is compared instead.
     )
+    validation_path: str | None = setting(
+        None, "The validation split, if it lies elsewhere.", may_change=True
+    )
+    validation_labels: str | None = setting(
+        None, "The label file or devkit of a flat split, if it is not found.", may_change=True
+    )
+    holdout_fraction: float = setting(
+        0.1,
+        "Share of each class that is held out, where there is no validation split.",
+        Rule("above 0 and below 1", lambda value: 0 < value < 1),
+    )
+    holdout_seed: int = setting(0, "Decides which images those are.", _SEED)
+    max_bad_fraction: float = setting(
+        0.02,
+        "The run stops when more than this share of a split, and more than 8 images, are bad. "
+        "At 0 it stops for one.",
+        BELOW_ONE,
+        may_change=True,
+    )
+    exif_orientation: bool = setting(True, "Turn photos upright, as their EXIF tag says.")
     train_size: int = setting(224, "Side of a training image, in pixels.", POSITIVE)
+    early_sizes: tuple[int, ...] = setting(
+        (), "Smaller sides to train at first, each for as long. Each compiles once.", EACH_POSITIVE
+    )
+    early_fraction: float = setting(0.8, "Share of the run that has those sizes.", BELOW_ONE)
     eval_size: int = setting(224, "Side of an evaluation image, in pixels.", POSITIVE)
     eval_crop_fraction: float = setting(
         0.875, "Share of the short side that evaluation keeps: 224 of 256 pixels.", UP_TO_ONE
     )
+    eval_interpolation: str = setting(
+        "bilinear", "How evaluation resizes.", one_of("bilinear", "bicubic")
+    )
+    eval_flip: bool = setting(False, "Evaluate the mirror image too, and average the logits.")
     crop_min_area: float = setting(0.08, "Least share of an image in a training crop.", UP_TO_ONE)
     crop_max_aspect: float = setting(
         4 / 3,
@@ -52,13 +87,22 @@ class DataConfig(Section):
     antialias: bool = setting(
         False, "Antialias the training resize, which is slower. Evaluation always does."
     )
+    repeats: int = setting(1, "Crops of each image in a batch: repeated augmentation.", POSITIVE)
     mean: tuple[float, float, float] = setting(
         (0.485, 0.456, 0.406), "Subtracted from red, green and blue, on a scale of 0 to 1."
     )
     std: tuple[float, float, float] = setting(
-        (0.229, 0.224, 0.225),
-        "Then divides red, green and blue.",
-        Rule("each above 0", lambda values: min(values) > 0),
+        (0.229, 0.224, 0.225), "Then divides red, green and blue.", EACH_POSITIVE
+    )
+
+
+@dataclass(kw_only=True)
+class AugmentConfig(Section):
+    trivial: bool = setting(False, "TrivialAugment-wide.")
+    erase_probability: float = setting(0.0, "Share of images that have a box erased.", FRACTION)
+    mixup_alpha: float = setting(0.0, "Mixup's alpha. 0 is off.", NOT_NEGATIVE)
+    cutmix_alpha: float = setting(
+        0.0, "CutMix's alpha. 0 is off. With both, each group gets one of them.", NOT_NEGATIVE
     )
 
 
@@ -67,7 +111,14 @@ class ModelConfig(Section):
     name: str = setting(
         "resnet50",
         "The network. `resnet8` is for small images.",
-        one_of("resnet8", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
+        one_of(*(f"resnet{depth}" for depth in (8, 18, 34, 50, 101, 152)), "inception_resnet_v2"),
+    )
+    module: Function | None = setting(
+        None, "Your own network, in place of `name`: from the number of classes to a Flax module."
+    )
+    blur_pool: bool = setting(False, "Blur before each strided convolution but the first.")
+    freeze: str | None = setting(
+        None, "Layers that stay as they are, such as `stem,stage1`. `backbone` is all but the head."
     )
     norm_momentum: float = setting(
         0.9, "Share of batch norm's running statistics that a step keeps.", BELOW_ONE
@@ -79,18 +130,68 @@ class ModelConfig(Section):
 
 @dataclass(kw_only=True)
 class OptimizerConfig(Section):
-    name: str = setting("sgd", "The update rule.", one_of("sgd"))
+    name: str = setting(
+        "sgd", "The update rule.", one_of("sgd", "lars", "lamb", "adamw", "rmsprop")
+    )
     learning_rate: float = setting(
         0.256, "Peak rate for 256 images. It is scaled by `batch_size` / 256.", NOT_NEGATIVE
     )
-    warmup_epochs: float = setting(
-        5.0, "Length of the linear warm-up, which a cosine decay to 0 follows.", NOT_NEGATIVE
+    warmup_epochs: float = setting(5.0, "Length of the linear warm-up.", NOT_NEGATIVE)
+    warmup_start_fraction: float = setting(0.0, "The first rate, as a share of the peak.", FRACTION)
+    schedule: str = setting(
+        "cosine",
+        "How the rate falls after the warm-up.",
+        one_of("cosine", "step", "linear", "polynomial", "exponential"),
     )
-    momentum: float = setting(0.875, "Share of the velocity that a step keeps.", BELOW_ONE)
-    nesterov: bool = setting(True, "Use Nesterov's momentum.")
-    weight_decay: float = setting(
-        1 / 32768, "L2 decay on kernels. Norms and biases have none.", NOT_NEGATIVE
+    final_fraction: float = setting(0.0, "The lowest rate, as a share of the peak.", FRACTION)
+    decay_epochs: tuple[float, ...] = setting(
+        (30, 60, 80), "`step`: the epochs at which the rate drops.", EACH_POSITIVE
     )
+    decay_every_epochs: float = setting(
+        30.0, "`exponential`: the epochs over which it falls by that much.", POSITIVE
+    )
+    decay_factor: float = setting(0.1, "Share of the rate that such a drop keeps.", UP_TO_ONE)
+    power: float = setting(2.0, "`polynomial`: the power.", POSITIVE)
+    momentum: float = setting(
+        0.875, "Share of the velocity that a step keeps. It is AdamW's and LAMB's beta1.", BELOW_ONE
+    )
+    nesterov: bool = setting(True, "`sgd`: use Nesterov's momentum.")
+    beta2: float = setting(
+        0.999, "AdamW, LAMB and RMSprop: share of the mean square that a step keeps.", BELOW_ONE
+    )
+    epsilon: float = setting(1e-8, "The same three: added to its root.", POSITIVE)
+    weight_decay: float = setting(1 / 32768, "Decay on kernels.", NOT_NEGATIVE)
+    decay_norms: bool = setting(False, "Decay norms and biases too.")
+    clip_norm: float | None = setting(None, "Limit on the whole gradient's norm.", POSITIVE)
+
+
+@dataclass(kw_only=True)
+class EmaConfig(Section):
+    decay: float = setting(
+        0.0, "Share of a moving average of the weights that an update keeps. 0 is off.", BELOW_ONE
+    )
+    every_steps: int = setting(1, "Steps between those updates.", POSITIVE)
+
+
+@dataclass(kw_only=True)
+class SyncConfig(Section):
+    rule: str = setting(
+        "bsp",
+        "`bsp` sums gradients at every step. The others, weights now and then.",
+        one_of("bsp", "easgd", "gosgd"),
+    )
+    precision: str = setting(
+        "float32",
+        "`bsp`: the type in which gradients travel.",
+        one_of("float32", "bfloat16", "float16"),
+        may_change=True,
+    )
+    batch_norm: bool = setting(False, "`bsp`: batch norm over the whole batch, on all devices.")
+    every_steps: int = setting(10, "`easgd`: steps between exchanges.", POSITIVE)
+    elasticity: float = setting(
+        0.9, "`easgd`: how far an exchange takes the centre to the workers' mean.", UP_TO_ONE
+    )
+    probability: float = setting(0.01, "`gosgd`: a worker's chance to send at a step.", FRACTION)
 
 
 @dataclass(kw_only=True)
@@ -158,6 +259,12 @@ class Config(Section):
     )
     epochs: float = setting(90.0, "Length of the schedule.", POSITIVE)
     steps: int | None = setting(None, "Length of the schedule, in place of `epochs`.", POSITIVE)
+    epoch_images: int | None = setting(
+        None, "Images that count as an epoch. The training split's, if unset.", POSITIVE
+    )
+    target_top1: float | None = setting(
+        None, "Finish once an evaluation reaches this, such as 0.759.", UP_TO_ONE, may_change=True
+    )
     stop_at_step: int | None = setting(
         None, "Save and stop here, without changing the schedule.", POSITIVE, may_change=True
     )
@@ -168,11 +275,13 @@ class Config(Section):
     label_smoothing: float = setting(
         0.1, "Share of each training target that is spread over all classes.", BELOW_ONE
     )
-    seed: int = setting(
-        0,
-        "Decides the first weights, the order of the data and every crop.",
-        Rule("from 0 to 4294967295", lambda value: 0 <= value < 2**32),
+    loss: Function | None = setting(
+        None, "Your own training loss: from logits and targets to a number for each image."
     )
+    init_from: str | None = setting(
+        None, "Weights to start from: a run folder, a safetensors file, or `hf:OWNER/NAME`."
+    )
+    seed: int = setting(0, "Decides the first weights, and every random choice.", _SEED)
     allow_changes: bool = setting(
         False, "Resume even though the recipe or the data has changed.", may_change=True
     )
@@ -184,8 +293,11 @@ class Config(Section):
     )
 
     data: DataConfig = field(default_factory=DataConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
@@ -194,20 +306,5 @@ class Config(Section):
         """Raises `InputError` for the first value that cannot work."""
         for entry in settings.entries(self):
             entry.check()
-        batch, group = self.batch_size, self.group_size
-        if batch < group:
-            raise InputError(
-                f"batch_size={batch} is less than group_size={group}. "
-                f"Use batch_size={group}, or group_size={batch}."
-            )
-        if batch % group:
-            below = batch - batch % group
-            raise InputError(
-                f"batch_size={batch} is not a multiple of group_size={group}. "
-                f"Use {below} or {below + group}."
-            )
-        if self.device_batch_limit is not None and self.device_batch_limit < group:
-            raise InputError(
-                f"device_batch_limit={self.device_batch_limit} is less than group_size={group}, "
-                f"and a group is never split. Raise the limit to {group}, or lower group_size."
-            )
+        config_checks.require_whole_groups(self)
+        config_checks.require_compatible(self)

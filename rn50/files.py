@@ -8,7 +8,7 @@ from typing import Any
 from rn50.errors import InputError
 
 FORMAT_VERSION = 1
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, CONFIG, STARTS, STATUS = "checkpoints", "config.json", "starts.jsonl", "status.json"
 
 Json = dict[str, Any]
 
@@ -21,12 +21,12 @@ def write_json(path: Path, record: Json) -> None:
     write_whole(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """A reader, or a crash, finds the old file or the new one and never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import types
@@ -12,7 +13,19 @@ from typing import Any, NamedTuple, TypeVar
 from rn50.errors import InputError
 
 _T = TypeVar("_T")
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "a string"}
+
+Function = Callable[..., Any]
+
+_TYPE_NAMES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "a string",
+    tuple[float, float, float]: "three numbers, such as (0.5, 0.5, 0.5)",
+    tuple[float, ...]: "some numbers, such as (30, 60)",
+    tuple[int, ...]: "some whole numbers, such as (128, 160)",
+    Function: "a function or a class, and set in a config file",
+}
 
 
 class Rule(NamedTuple):
@@ -27,6 +40,8 @@ POSITIVE = Rule("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
 BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 UP_TO_ONE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+FRACTION = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
+EACH_POSITIVE = Rule("each above 0", lambda values: all(value > 0 for value in values))
 
 
 def one_of(*choices: str) -> Rule:
@@ -73,7 +88,7 @@ class Entry:
         """What the value must be, to end a sentence with."""
         if self.required_type is str and self.rule.wording:
             return self.rule.wording
-        kind = _TYPE_NAMES.get(self.required_type, "three numbers, such as (0.5, 0.5, 0.5)")
+        kind = _TYPE_NAMES[self.required_type]
         return f"{kind}, {self.rule.wording}" if self.rule.wording else kind
 
     def check(self) -> None:
@@ -97,7 +112,20 @@ def entries(section: Any, prefix: str = "") -> Iterator[Entry]:
 
 def to_dict(section: Any) -> dict[str, Any]:
     """The values by dotted key, as JSON would return them."""
-    return {e.key: list(e.value) if type(e.value) is tuple else e.value for e in entries(section)}
+    return {entry.key: _plain(entry.value) for entry in entries(section)}
+
+
+def assign(section: Any, key: str, value: object) -> None:
+    *parents, name = key.split(".")
+    setattr(functools.reduce(getattr, parents, section), name, value)
+
+
+def update(section: Any, stored: dict[str, Any]) -> None:
+    """The reverse of `to_dict`. Of a function only the name was stored, so it is left as it is."""
+    for entry in entries(section):
+        if entry.key in stored and entry.required_type != Function:
+            value = stored[entry.key]
+            assign(section, entry.key, tuple(value) if isinstance(value, list) else value)
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
@@ -115,18 +143,25 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     return f"There is no config key {key}. {hint}"
 
 
+def _plain(value: Any) -> Any:
+    if callable(value):
+        function = getattr(value, "func", value)  # Of a `functools.partial`.
+        return getattr(function, "__qualname__", type(function).__qualname__)
+    return list(value) if isinstance(value, tuple) else value
+
+
 def _initials(name: str) -> str:
     return "".join(word[0] for word in name.split("_"))
 
 
 def _has_type(value: object, expected: Any) -> bool:
     if typing.get_origin(expected) is tuple:
-        parts = typing.get_args(expected)
-        return (
-            isinstance(value, tuple | list)
-            and len(value) == len(parts)
-            and all(map(_has_type, value, parts))
-        )
+        kind, *_, last = parts = typing.get_args(expected)
+        if not isinstance(value, tuple | list) or (last is not ... and len(value) != len(parts)):
+            return False
+        return all(_has_type(part, kind) for part in value)
+    if expected == Function:
+        return callable(value)
     if isinstance(value, bool):
         return expected is bool
     if expected is float:

@@ -1,128 +1,70 @@
-"""Class folders: `train/<class>/*.jpg` beside `val/<class>/*.jpg`."""
+"""A folder of images: in class folders, or loose with a label file."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.index import Index, Split, Stamp
-from input_pipeline.parallel import Progress, in_parallel
+from input_pipeline.index import Split
+from input_pipeline.labels import search
+from input_pipeline.listing import Listing, Scan, Tag
 
-_TRAIN_NAMES = ("train",)
-_VALIDATION_NAMES = ("val", "valid", "validation")
-_IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
-_LITTER = ("__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN")
+_FORMAT = "folders"
+_LOOSE_FOLDER = "images"  # Tiny ImageNet keeps its validation images one level down.
 
 
-def find(folder: Path) -> Path | None:
-    return folder if _split_folder(folder, _TRAIN_NAMES) else None
+def scan(paths: Sequence[Path], scan: Scan) -> Listing:
+    (folder,) = paths
+    entries = names.entries(scan.stamp(folder))
+    loose = [entry.name for entry in entries if _is_image(entry)]
+    classes = [entry.name for entry in entries if not _is_image(entry) and entry.is_dir()]
+    if scan.label_file or not classes or classes == [_LOOSE_FOLDER]:
+        files = list_images(folder, scan.stamp)
+        listing = Listing(_FORMAT, Split.of_files(folder, files, 0), [], folder)
+        return search.tag_loose_images(listing, files, scan)
 
-
-def scan(root: Path, progress: Progress) -> Index:
-    stamps = [Stamp.of(root)]
-    train = _split_folder(root, _TRAIN_NAMES)
-    validation = _split_folder(root, _VALIDATION_NAMES)
-    if not train or not validation:
+    if loose:
         raise DataError(
-            f"{root} has no validation folder. Put held-out images in {root}/val/<class>/."
+            f"{folder} holds images outside any class folder ({len(loose)}, such as {loose[0]}). "
+            f"Each image takes its label from its folder: put it in {folder}/<class>/."
         )
-    stamps += [Stamp.of(train), Stamp.of(validation)]
-
-    # Labels come from the training names alone, so a class that validation lacks shifts nothing.
-    classes = _class_names(train)
-    validation_classes = _class_names(validation)
-    labels = {name: label for label, name in enumerate(classes)}
-    if unknown := [name for name in validation_classes if name not in labels]:
+    stems = [entry.name.removesuffix(".tar") for entry in entries if entry.name.endswith(".tar")]
+    if packed := [stem for stem in stems if names.SYNSET.fullmatch(stem) and stem not in classes]:
         raise DataError(
-            f"{validation / unknown[0]} is not a class in {train} ({len(unknown)} such folders). "
-            "Rename it to match its training folder, or move it away."
+            f"{folder} is half extracted: {len(packed)} classes, such as {packed[0]}, are still "
+            "tar files. Extract those too, or give rn50 the whole archive."
         )
-
-    def scan_split(folder: Path, names: list[str]) -> Split:
-        files: list[str] = []
-        file_labels: list[int] = []
-        listings = in_parallel(
-            lambda name: _list_images(root, f"{folder.name}/{name}"),
-            names,
-            f"Indexing {folder}",
-            progress,
-        )
-        for name, (images, folder_stamps) in zip(names, listings, strict=True):
-            files += images
-            file_labels += [labels[name]] * len(images)
-            stamps.extend(folder_stamps)
-        if not files:
-            raise DataError(
-                f"The class folders in {folder} hold no images. "
-                f"Image names must end in one of {' '.join(_IMAGE_SUFFIXES)}."
-            )
-        return Split.of_files(root, files, file_labels)
-
-    splits = scan_split(train, classes), scan_split(validation, validation_classes)
-    return Index("folders", tuple(classes), *splits, tuple(stamps))
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries without system litter, in an order that no file system changes."""
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name not in _LITTER]
-    return sorted(kept, key=lambda entry: entry.name)
+    listed = scan.each(
+        lambda below: list_images(below, scan.stamp, f"{below.name}/"),
+        [folder / c for c in classes],
+    )
+    files = [file for images in listed for file in images]
+    labels = np.repeat(np.arange(len(classes)), [len(images) for images in listed])
+    return Listing(_FORMAT, Split.of_files(folder, files, labels), list(map(Tag, classes)), folder)
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(_IMAGE_SUFFIXES)
+    return names.is_image(entry.name) and not entry.is_dir(follow_symlinks=False)
 
 
-def _split_folder(root: Path, names: tuple[str, ...]) -> Path | None:
-    found = [e.name for e in _entries(root) if e.name.lower() in names and e.is_dir()]
-    if len({(root / name).resolve() for name in found}) > 1:
-        raise DataError(
-            f"{root} holds both {found[0]} and {found[1]}. Rename the one that should not be used."
-        )
-    return root / found[0] if found else None
-
-
-def _class_names(folder: Path) -> list[str]:
-    entries = _entries(folder)
-    names = [entry.name for entry in entries if entry.is_dir()]
-    loose = [entry.name for entry in entries if _is_image(entry) and not entry.is_dir()]
-    if loose or not names:
-        found = (
-            f"images outside any class folder ({len(loose)}, such as {loose[0]})" if loose else ""
-        )
-        raise DataError(
-            f"{folder} holds {found or 'no class folders'}. "
-            f"Each image takes its label from its folder: put it in {folder}/<class>/."
-        )
-    return names
-
-
-def _list_images(
-    root: Path, folder: str, ancestors: tuple[Path, ...] = ()
-) -> tuple[list[str], list[Stamp]]:
-    """The images below `root / folder`, relative to `root`, and a stamp for each folder."""
-    target = (root / folder).resolve()
+def list_images(
+    folder: Path,
+    entering: Callable[[Path], Path] = Path,
+    prefix: str = "",
+    ancestors: tuple[Path, ...] = (),
+) -> list[str]:
+    """The images at any depth below `folder`, by their paths from it, after `prefix`."""
+    target = folder.resolve()
     if target in ancestors:  # A link that leads back up.
-        return [], []
-    # Stamped before it is listed, so that a file which arrives meanwhile makes the index stale.
-    images, stamps = [], [Stamp.of(root / folder)]
-    for entry in _entries(root / folder):
-        path = f"{folder}/{entry.name}"
-        # Only a name that is no image's is asked for its type: on a link, that costs a `stat`.
-        if _is_image(entry) and not entry.is_dir(follow_symlinks=False):
-            images.append(path)
+        return []
+    images = []
+    for entry in names.entries(folder):
+        if _is_image(entry):
+            images.append(prefix + entry.name)
         elif entry.is_dir():
-            nested_images, nested_stamps = _list_images(root, path, (*ancestors, target))
-            images += nested_images
-            stamps += nested_stamps
-    return images, stamps
+            below = entering(folder / entry.name)
+            images += list_images(below, entering, f"{prefix}{entry.name}/", (*ancestors, target))
+    return images

@@ -1,122 +1,101 @@
-"""Datasets that TensorFlow Datasets has prepared as TFRecord files. Nothing is downloaded."""
+"""Datasets that TensorFlow Datasets has prepared. Nothing is downloaded."""
 
+import functools
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from input_pipeline.containers import wire
+from input_pipeline.containers.window import Span, Window
 from input_pipeline.errors import DataError
 from input_pipeline.formats import tfrecord
-from input_pipeline.index import Index, Split, Stamp
-from input_pipeline.parallel import Progress, in_parallel
+from input_pipeline.index import Storage
+from input_pipeline.listing import Listing, Scan, Table
+from input_pipeline.names import TRAIN, VALIDATION
 
-_INFO_FILE = "dataset_info.json"
-_VERSION = re.compile(r"\d+\.\d+\.\d+")
-_NAME = re.compile(rf"[a-zA-Z]\w*(/[\w.-]+)?(:{_VERSION.pattern})?")  # name/config:version
-_VALIDATION_NAMES = ("validation", "val", "valid", "test")
+INFO_FILE = "dataset_info.json"
 
-
-def is_name(text: str) -> bool:
-    return _NAME.fullmatch(text) is not None
+_SPLIT_NAMES = {TRAIN: ("train",), VALIDATION: ("validation", "val", "valid", "test")}
 
 
-def folder_for_name(name: str) -> Path:
-    """The folder of the prepared dataset `name`, in `TFDS_DATA_DIR`."""
-    data_dir = Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
-    folder = data_dir / name.replace(":", "/")
-    if folder.is_dir() and find(folder):
-        return folder
-    if name.partition(":")[0] == "imagenet2012":
-        raise DataError(
-            f"This run wants ImageNet, and TFDS's imagenet2012 is not prepared in {data_dir}.\n"
-            "  If you have it, set TFDS_DATA_DIR, or pass --config.data.path=DIR, where DIR holds\n"
-            "  train/<synset>/ and val/<synset>/. If not, download ILSVRC2012_img_train.tar and\n"
-            f"  ILSVRC2012_img_val.tar from image-net.org into {data_dir}/downloads/manual; run\n"
-            '    python -c "import tensorflow_datasets as t; '
-            "t.builder('imagenet2012').download_and_prepare()\""
-        )
-    raise DataError(
-        f"There is no folder {Path(name).absolute()}, and no prepared TFDS dataset {name} in "
-        f"{data_dir}. Correct --config.data.path, or set TFDS_DATA_DIR."
-    )
+def is_prepared(folder: Path) -> bool:
+    """Hugging Face has a file of the same name, which describes its features in itself."""
+    info = folder / INFO_FILE
+    return info.is_file() and b'"_type"' not in info.read_bytes()
 
 
-def find(folder: Path) -> Path | None:
-    """Takes a version's folder, or one up to three levels above it that leads to one dataset."""
-    for pattern in ("", "*.*.*/", "*/*.*.*/", "*/*/*.*.*/"):
-        if pattern and (folder / "train").is_dir():  # Class folders: far too many names to list.
-            return None
-        found = [info.parent for info in folder.glob(pattern + _INFO_FILE)]
-        if not pattern and found:
-            return folder
-        versions = [version for version in found if _VERSION.fullmatch(version.name)]
-        datasets = sorted({str(version.parent) for version in versions})
-        if len(datasets) > 1:
-            raise DataError(
-                f"{folder} holds several TFDS datasets. "
-                f"Set --config.data.path to one of: {', '.join(datasets)}."
-            )
-        if versions:
-            return max(versions, key=lambda version: tuple(map(int, version.name.split("."))))
-    return None
-
-
-def scan(root: Path, progress: Progress) -> Index:
-    stamps = [Stamp.of(root), *(Stamp.of(path) for path in sorted(root.iterdir()))]
+def scan(paths: Sequence[Path], scan: Scan) -> Listing:
+    (root,) = paths
+    for path in (root, *root.glob("*.json"), *root.glob("*.txt")):
+        scan.stamp(path)
     info = _read_info(root)
-    image_key = _feature_key(root, info, "Image", "image")
     label_key = _feature_key(root, info, "ClassLabel", "label")
-    classes = tuple(info.features[label_key].names)
-
-    def scan_split(names: tuple[str, ...]) -> Split:
-        name = next((name for name in names if name in info.splits), None)
-        if name is None:
+    keys = tfrecord.Keys(_feature_key(root, info, "Image", "image"), label_key)
+    stored_as = info.file_format.value if info.file_format else "tfrecord"
+    if stored_as not in (Storage.TFRECORD, Storage.ARRAY_RECORD):
+        raise DataError(f"{root} is stored as {stored_as}. Prepare it as tfrecord or array_record.")
+    name = next((name for name in _SPLIT_NAMES[scan.role] if name in info.splits), None)
+    if name is None and scan.is_certain and len(info.splits) == 1:
+        (name,) = info.splits
+    if name is None:
+        if scan.is_certain:
             raise DataError(
                 f"{root} has the splits {', '.join(info.splits) or '(none)'}. "
-                f"Prepare it with a split named {' or '.join(names)}."
+                f"Prepare it with one named {scan.role}."
             )
-        files = info.splits[name].filenames
-        shards = in_parallel(
-            lambda file: tfrecord.scan_shard(root / file, image_key, label_key),
-            files,
-            f"Indexing {info.name} {name}",
-            progress,
-        )
-        split = Split.of_shards(root, dict(zip(files, shards, strict=True)))
-        if len(split) != info.splits[name].num_examples or not len(split):
-            raise DataError(
-                f"The {name} shards in {root} hold {len(split)} examples, and {_INFO_FILE} lists "
-                f"{info.splits[name].num_examples}. Copy or prepare the dataset again."
-            )
-        if (wrong := (split.labels < 0) | (split.labels >= len(classes))).any():
-            example = int(wrong.argmax())
-            raise DataError(
-                f"{split.name(example)} has the label {split.labels[example]}, outside 0 to "
-                f"{len(classes) - 1}. Prepare the dataset with a label for every {name} image."
-            )
-        return split
+        return Listing.of_tables("tfds", Storage(stored_as), [root], [Table()])
 
-    return Index(
-        "tfds", classes, scan_split(("train",)), scan_split(_VALIDATION_NAMES), tuple(stamps)
-    )
+    shards = [root / file for file in info.splits[name].filenames]
+    scan_shard = tfrecord.scan_shard if stored_as == Storage.TFRECORD else _scan_array_record
+    tables = scan.each(functools.partial(scan_shard, keys), shards)
+    listing = Listing.of_tables("tfds", Storage(stored_as), shards, tables)._replace(origin=root)
+    if len(listing.split) != info.splits[name].num_examples:
+        raise DataError(
+            f"The {name} shards in {root} hold {len(listing.split)} examples, and {INFO_FILE} "
+            f"lists {info.splits[name].num_examples}. Copy or prepare the dataset again."
+        )
+    return listing.named(info.features[label_key].names)
+
+
+def library() -> Any:
+    """It is slow to import, and not needed once the index is cached."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")  # Keeps it off cloud metadata servers.
+    import tensorflow_datasets
+
+    return tensorflow_datasets
+
+
+def _scan_array_record(keys: tfrecord.Keys, path: Path) -> Table:
+    """Records are compressed, so finding a label means reading its image too."""
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    table = Table()
+    try:
+        reader = ArrayRecordReader(str(path))
+        if not reader.ok():
+            reader.close()  # Which raises the reason.
+        for number in range(reader.num_records()):
+            window = Window(content=reader.read())
+            features = wire.field(window, Span(0, window.size), 1)
+            image, tag = tfrecord.find_example(window, features, keys)
+            table.add(number, window.size, tag, image.start, image.length)
+    except (RuntimeError, IndexError, KeyError, ValueError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise DataError(
+            f"{path} is damaged at record {table.count}: {reason}. Copy or prepare it again."
+        ) from error
+    return table
 
 
 def _read_info(root: Path) -> Any:
-    os.environ.setdefault("NO_GCE_CHECK", "true")  # Keeps it off cloud metadata servers.
-    import tensorflow_datasets  # Slow, and not needed once the index is cached.
-
     try:
-        info = tensorflow_datasets.builder_from_directory(root).info
+        return library().builder_from_directory(root).info
     except Exception as error:  # TFDS has no exception of its own for bad metadata.
         raise DataError(
             f"TFDS cannot open {root}: {str(error).partition(os.linesep)[0]}. "
             "Copy or prepare the dataset again."
         ) from error
-    if info.file_format is not None and info.file_format.value != "tfrecord":
-        raise DataError(
-            f"{root} is stored as {info.file_format.value}. Prepare it with file_format='tfrecord'."
-        )
-    return info
 
 
 def _feature_key(root: Path, info: Any, kind: str, usual_key: str) -> str:

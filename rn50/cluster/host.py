@@ -1,8 +1,16 @@
 """Facts about this host and this installation."""
 
+import contextlib
 import hashlib
+import importlib.metadata
 import os
+import platform
 from pathlib import Path
+
+_PACKAGES = (
+    *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorflow", "tensorflow-cpu"),
+    *("nvidia-cudnn-cu12", "nvidia-nccl-cu12"),
+)
 
 
 def usable_cores() -> int:
@@ -17,6 +25,20 @@ def cores_for_task(tasks_on_host: int) -> int:
     """Tasks that are not bound to cores of their own share the host's."""
     unbound = len(os.sched_getaffinity(0)) == os.cpu_count()
     return max(1, usable_cores() // tasks_on_host) if unbound else usable_cores()
+
+
+def environment() -> dict[str, str]:
+    """What a run records of where it ran."""
+    facts = {"Host": f"{platform.node()}, {platform.platform()}, {usable_cores()} cores"}
+    versions = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    facts["Software"] = ", ".join(versions)
+    named = ("NCCL_", "XLA_", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "SLURM_JOB_NODELIST")
+    return facts | {
+        name: value for name, value in sorted(os.environ.items()) if name.startswith(named)
+    }
 
 
 def source_hash() -> str:

@@ -7,12 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rn50 import files
+from rn50 import files, text
 from rn50.cluster.hub import Pulse
 from rn50.cluster.launch import Launch
 from rn50.cluster.outcome import Outcome
-
-STATUS_FILE = "status.json"
 
 _STATUS_EVERY_BEATS = 5
 _TAIL_BYTES = 2**16
@@ -48,9 +46,9 @@ class Journal:
             self._write_status(None)
         self._beats += 1
 
-    def say(self, text: str) -> None:
+    def say(self, message: str) -> None:
         with contextlib.suppress(OSError):  # The terminal may have gone.
-            os.write(2, os.fsencode(f"{text}\n"))
+            os.write(2, f"{text.printable(message)}\n".encode())
 
     def close(self, outcome: Outcome) -> None:
         if outcome.state in ("crashed", "interrupted"):
@@ -91,7 +89,7 @@ class Journal:
 
         def write() -> None:
             saved_step = max(files.saved_steps(folder), default=None)
-            files.write_json(folder / STATUS_FILE, status | {"saved_step": saved_step})
+            files.write_json(folder / files.STATUS, status | {"saved_step": saved_step})
 
         self._later(write)
 

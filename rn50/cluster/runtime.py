@@ -70,6 +70,11 @@ def start(
         ) from error
 
 
+def keep_off_gpus() -> None:
+    """For light work, which should not take a GPU's memory from a run."""
+    jax.config.update("jax_platforms", "cpu")
+
+
 def _join(coordinator: Coordinator, devices: Devices) -> None:
     host = coordinator.address.rpartition(":")[0].strip("[]")
     os.environ["no_grpc_proxy"] = host  # noqa: SIM112 - gRPC would go through a web proxy.

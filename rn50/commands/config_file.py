@@ -1,7 +1,6 @@
 """Loads a config file and applies `--config.KEY=VALUE`, with a plain message for each mistake."""
 
 import dataclasses
-import functools
 import runpy
 import traceback
 from collections.abc import Sequence
@@ -63,9 +62,10 @@ def _apply(config: Config, override: str) -> Config:
         raise InputError(settings.unknown_key(key, entries))
     entry = entries[key]
     if entry.optional and text == "None":  # config_flags can set no None.
-        *sections, field = key.split(".")
-        setattr(functools.reduce(getattr, sections, config), field, None)
+        settings.assign(config, key, None)
         return config
+    if entry.required_type == settings.Function:
+        raise InputError(f"{override}: {key} must be {entry.expectation}.")
 
     values, arguments = flags.FlagValues(), ["rn50", override]
     holder = config_flags.DEFINE_config_dataclass(

@@ -58,14 +58,16 @@ def examine(config: Config, folder: Path | None, with_data: bool, peers: Peers) 
     data = datasets.Dataset(config, None).describe()  # ImageNet's sizes, until the real ones.
     if with_data:
         with checking("data"):
-            index = datasets.scan(datasets.locate(config), peers)
-            data = datasets.Dataset(config, index).describe()
+            source = datasets.locate(config.data)
+            data = datasets.Dataset.for_training(config, source, peers).describe()
             counts = f"{data['train']:,} training and {data['validation']:,} validation images"
             findings.append(Finding("data", f"{config.data.path} ({data['format']}): {counts}."))
     recipe = Recipe.from_config(config, len(data["classes"]), data["train"], "float32")
     if folder is not None:
         with checking("run folder"):
-            RunFolder(folder).require_room(config, checkpoint_bytes(recipe))
+            RunFolder(folder).require_room(
+                config, checkpoint_bytes(recipe, peers.count * (config.devices or 1))
+            )
             findings.append(Finding("run folder", f"{folder.absolute()} is writable, with room."))
 
     if all(peers.gather("devices found", devices is not None)) and devices:

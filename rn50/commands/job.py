@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Self
 
 import rn50
+from input_pipeline.sources import Source
 from rn50 import files, settings
 from rn50.cluster import allocator, host
 from rn50.cluster import devices as device_choice
@@ -20,6 +21,7 @@ from rn50.training.layout import Layout
 
 if TYPE_CHECKING:
     from rn50.training.recipe import Recipe
+    from rn50.weights.trained import Weights
 
 _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
 
@@ -27,12 +29,22 @@ _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 tra
 def begin(options: Options, peers: Peers, json_on_stdout: bool = False) -> Config:
     allocator.reuse_buffers()
     console.set_up(sys.stderr if json_on_stdout else sys.stdout, peers.is_leader)
-    config = config_file.load(options.values.config, options.overrides)
+    config = config_file.load(options.config_name, options.overrides)
     peers.timeouts = {key: getattr(config, key) for key in peers.timeouts}
     peers.phase("waiting for the other processes")
     peers.barrier("arrived")
     peers.phase("starting")
     return config
+
+
+def load_weights(options: Options, config: Config, peers: Peers) -> "Weights":
+    """Also changes the config to suit them, but for what the command line has set."""
+    from rn50.weights import loading, trained  # These import JAX.
+
+    peers.phase("loading the weights", compiling=True)  # It may be a long download.
+    weights = loading.load(options.values.weights)
+    trained.configured(weights, config, options.overridden_keys)
+    return weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Job:
     layout: Layout
     data: files.Json
     batches: datasets.HostBatches
+    source: Source | None
 
     @classmethod
     def assemble(cls, config: Config, peers: Peers, without_devices: bool = False) -> Self:
@@ -58,7 +71,7 @@ class Job:
         except InputError as error:
             problems.append(error)
         try:
-            source = datasets.locate(config)
+            source = datasets.locate(config.data)
         except InputError as error:
             problems.append(error)
         if problems:
@@ -73,7 +86,7 @@ class Job:
         peers.require_same({f"The data's {key}": data[key] for key in keys})
         cores = host.cores_for_task(devices.tasks_on_host)
         batches = datasets.HostBatches(dataset, layout.slots(peers.process), cores)
-        return cls(config, devices, layout, data, batches)
+        return cls(config, devices, layout, data, batches, source)
 
     def recipe(self) -> "Recipe":
         from rn50.models import tuning  # These import JAX, which bad input should not wait for.
@@ -89,8 +102,8 @@ class Job:
 def require_same_setup(config: Config, peers: Peers) -> None:
     if peers.count == 1:
         return
-    own_business = ("data.path", "network.interface", "network.ib_adapter")
-    facts = {k: v for k, v in settings.to_dict(config).items() if k not in own_business}
+    own_business = ("data.path", "data.validation_", "network.interface", "network.ib_adapter")
+    facts = {k: v for k, v in settings.to_dict(config).items() if not k.startswith(own_business)}
     facts |= {"rn50's version": rn50.__version__, "rn50's source hash": host.source_hash()}
     for package in ("jax", "jaxlib", "flax", "optax"):
         facts[f"{package}'s version"] = importlib.metadata.version(package)

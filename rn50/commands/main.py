@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 
 import rn50
+from rn50 import text
 from rn50.cluster import allocator
 from rn50.errors import InputError, RunError
 
 _COMMANDS = {
     "train": "train a model, or carry on with a run",
+    "data": "say what a dataset holds, and find its bad files",
+    "prepare": "write any dataset as a TFDS dataset, downscaled if you like",
+    "eval": "score weights on a dataset",
+    "predict": "say what is in images",
+    "export": "write weights for torchvision and timm",
+    "report": "write an HTML page about one run, or several",
     "doctor": "check that this machine or cluster is fit to train",
     "plan": "compile a config for a GPU without one: memory, and estimated speed",
     "bench": "measure the input, the step and the all-reduce here",
@@ -33,8 +40,7 @@ def main(*command: str) -> None:
 
 def run(arguments: Sequence[str]) -> None:
     command, *rest = arguments or ["--help"]
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    set_environment()
     try:
         if command in ("-h", "--help", "help"):
             print(_usage())
@@ -47,8 +53,13 @@ def run(arguments: Sequence[str]) -> None:
             hint = f"Did you mean {near[0]}?" if near else f"Use one of {', '.join(_COMMANDS)}."
             raise InputError(f"rn50 has no command {command}. {hint}")
     except RunError as error:
-        print(error, file=sys.stderr)
+        print(text.printable(str(error)), file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def set_environment() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 def _usage() -> str:

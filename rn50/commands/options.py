@@ -11,29 +11,54 @@ from absl import flags
 
 from rn50 import paths, settings
 from rn50.cluster import launch
-from rn50.config import Config
+from rn50.config import Config, DataConfig
 from rn50.errors import InputError
 
 
 class Options:
     """One command's absl flags. `--config.KEY` arguments are kept for `config_file.load`."""
 
-    def __init__(self, usage: str, config_is_optional: bool = False) -> None:
+    def __init__(
+        self,
+        usage: str,
+        config_is_optional: bool = False,
+        takes_config: bool = True,
+        takes_paths: bool = False,
+    ) -> None:
         self.values = flags.FlagValues()
         self.overrides: list[str] = []
+        self.paths: list[str] = []
         self._usage = usage
-        self._config_is_optional = config_is_optional
+        self._config_is_optional = config_is_optional or not takes_config
+        self._takes_config = takes_config
+        self._takes_paths = takes_paths
         self._shown: dict[str, str] = {}
-        bundled = ", ".join(paths.bundled_configs())
-        self.text("config", "FILE", f"A config file, or a bundled one: {bundled}.")
-        self._shown["--config.KEY=VALUE"] = "Changes one setting. --helpfull lists them all."
+        if takes_config:
+            bundled = ", ".join(paths.bundled_configs())
+            self.text("config", "FILE", f"A config file, or a bundled one: {bundled}.")
+            self._shown["--config.KEY=VALUE"] = "Changes one setting. --helpfull lists them all."
+
+    @property
+    def config_name(self) -> str | None:
+        return self.values.config if self._takes_config else None
+
+    @property
+    def overridden_keys(self) -> set[str]:
+        return {override.partition(".")[2].partition("=")[0] for override in self.overrides}
 
     def text(self, name: str, shown_as: str, doc: str, default: str | None = None) -> None:
         flags.DEFINE_string(name, default, doc, self.values)
         self._shown[f"--{name}={shown_as}"] = doc
 
-    def number(self, name: str, doc: str, default: int | None = None, least: int = 0) -> None:
-        flags.DEFINE_integer(name, default, doc, least, flag_values=self.values)
+    def number(
+        self,
+        name: str,
+        doc: str,
+        default: int | None = None,
+        least: int = 0,
+        most: int | None = None,
+    ) -> None:
+        flags.DEFINE_integer(name, default, doc, least, most, self.values)
         self._shown[f"--{name}=N"] = doc
 
     def switch(self, name: str, doc: str) -> None:
@@ -46,6 +71,29 @@ class Options:
     def run_folder(self) -> Path:
         chosen = self.values.workdir or f"runs/{Path(self.values.config).stem}"
         return Path(os.path.expanduser(chosen))
+
+    def add_weights_flag(self) -> None:
+        self.text(
+            "weights",
+            "W",
+            "A run folder (RUN, RUN:latest or RUN:STEP, then perhaps :ema), a safetensors file, "
+            "or hf:OWNER/NAME.",
+        )
+
+    def add_validation_flags(self) -> None:
+        self.text("validation_path", "PATH", "The validation split, if it lies elsewhere.")
+        self.text("validation_labels", "FILE", "Its label file or devkit, if that is not found.")
+
+    def choose_data(self, data: DataConfig, path: str | None = None) -> None:
+        data.path = path or data.path
+        data.validation_path = self.values.validation_path or data.validation_path
+        data.validation_labels = self.values.validation_labels or data.validation_labels
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if not self.values[name].value:
+                flag = next(shown for shown in self._shown if shown.startswith(f"--{name}="))
+                raise InputError(f"{flag} is missing. {self._shown[flag]}")
 
     def add_launch_flags(self) -> None:
         self.text("coordinator_address", "HOST:PORT", "Process 0's host, and a free port on it.")
@@ -73,23 +121,27 @@ class Options:
             raise InputError(self._unknown_flag(error.flagname)) from error
         except flags.Error as error:
             raise InputError(f"{str(error).rstrip('.')}. --help lists the flags.") from error
-        if strays:
+        if self._takes_paths:
+            self.paths = strays
+        elif strays and self._config_is_optional:
+            raise InputError(f"{strays[0]} is no flag. --help lists the flags.")
+        elif strays:
             hint = f"--config={strays[0]}" if "=" not in strays[0] else f"--config.{strays[0]}"
             raise InputError(f"{strays[0]} is no flag. Did you mean {hint}?")
-        if not self.values.config and not self._config_is_optional:
+        if not self.config_name and not self._config_is_optional:
             raise InputError("Name a config, such as --config=demo. --help lists the others.")
         return self.values
 
     def _unknown_flag(self, name: str) -> str:
         keys = [entry.key for entry in settings.entries(Config())]
         near = [f"config.{key}" for key in keys if name in (key, key.rpartition(".")[2])]
-        near = near or difflib.get_close_matches(name, list(self.values), n=1)
+        near = near * self._takes_config or difflib.get_close_matches(name, list(self.values), n=1)
         hint = f"Did you mean --{near[0]}?" if near else "--help lists the flags."
         return f"There is no flag --{name}. {hint}"
 
     def _help(self, full: bool) -> str:
         rows = dict(self._shown)
-        if full:
+        if full and self._takes_config:
             rows |= {f"--config.{e.key}={e.value}": e.doc for e in settings.entries(Config())}
         indented = (f"  {flag}\n{textwrap.indent(doc, ' ' * 6)}" for flag, doc in rows.items())
         return "\n".join([self._usage.strip(), "", *indented])

@@ -47,11 +47,11 @@ def _plan(options: Options, peers: Peers) -> Outcome:
             "`make setup CUDA=1` or `pip install 'jax[cuda12]'` (about 6 GB)."
         )
     try:
-        index = datasets.scan(datasets.locate(config), peers)
+        dataset = datasets.Dataset.for_training(config, datasets.locate(config.data), peers)
     except InputError:
-        index = None
+        dataset = datasets.Dataset(config, None)
         _log.info(f"{config.data.path} is not here, so the plan takes ImageNet's sizes.")
-    data = datasets.Dataset(config, index).describe()
+    data = dataset.describe()
 
     from rn50.cluster import runtime
     from rn50.models import tuning

@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 
 def show(job: Job, recipe: Recipe, folder: Path, notices: list[str], peers: Peers) -> None:
     config, layout, data, schedule = job.config, job.layout, job.data, recipe.schedule
+    network = type(recipe.model).__name__ if config.model.module else config.model.name
     passes = f" in {layout.passes} passes" if layout.passes > 1 else ""
     padding = f"{layout.padding:.0%}" if layout.padding else "no"
     show_table(
@@ -20,7 +21,7 @@ def show(job: Job, recipe: Recipe, folder: Path, notices: list[str], peers: Peer
             "Devices": f"{job.devices.describe(peers.count)}, precision {job.devices.precision}",
             "Batch": f"{config.batch_size:,} global, {layout.device_batch_size:,} per device"
             f"{passes}, in groups of {config.group_size}, {padding} padding",
-            "Model": f"{config.model.name}, {recipe.parameter_count:,} parameters, "
+            "Model": f"{network}, {recipe.parameter_count:,} parameters, "
             f"{config.data.train_size} px",
             "Data": f"{config.data.path} ({data['format']}): {data['train']:,} training and "
             f"{data['validation']:,} validation images, {count_of(len(data['classes']), 'class')}",
@@ -30,8 +31,8 @@ def show(job: Job, recipe: Recipe, folder: Path, notices: list[str], peers: Peer
             "Run folder": str(folder),
         }
     )
-    if schedule.notice:
-        _log.info(schedule.notice)
+    for notice in filter(None, [*data["notes"], schedule.notice]):
+        _log.info(notice)
     if peers.is_leader:
         for warning in filter(None, [layout.padding_warning(), *notices]):
             _log.warning(warning)

@@ -7,13 +7,13 @@ from jax import Array, lax
 from rn50.models.tuning import Tuning
 
 
-def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning) -> Array:
-    size = len(kernel)
-    if tuning.matrix_convs and size == 1:
+def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning, padded: bool = True) -> Array:
+    window = kernel.shape[:2]
+    if tuning.matrix_convs and window == (1, 1):
         return product(x[:, ::stride, ::stride], kernel[0, 0])
-    if tuning.space_to_depth and (size, stride) == (7, 2):
+    if tuning.space_to_depth and (window, stride, padded) == ((7, 7), 2, True):
         return _stem_on_blocks(x, kernel)
-    return _plain(x, kernel, stride, size // 2)
+    return _plain(x, kernel, stride, padded)
 
 
 @jax.custom_vjp
@@ -34,9 +34,10 @@ def _product_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, A
 product.defvjp(lambda x, matrix: (x @ matrix, (x, matrix)), _product_backward)
 
 
-def _plain(x: Array, kernel: Array, stride: int, pad: int) -> Array:
+def _plain(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
+    padding = [(side // 2 * padded,) * 2 for side in kernel.shape[:2]]
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
@@ -47,7 +48,7 @@ def _stem_on_blocks(x: Array, kernel: Array) -> Array:
     x = jnp.pad(x, ((0, 0), (4, 2 + height % 2), (4, 2 + width % 2), spare))
     kernel = jnp.pad(kernel, ((1, 0), (1, 0), spare, (0, 0)))
     kernel = _in_blocks(kernel.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
-    return _plain(_in_blocks(x), kernel, stride=1, pad=0)
+    return _plain(_in_blocks(x), kernel, stride=1, padded=False)
 
 
 def _in_blocks(x: Array) -> Array:

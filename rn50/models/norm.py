@@ -4,6 +4,8 @@ These steps do little arithmetic, so their cost is how often they pass over the 
 Each returns its result and the moments that it used.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -31,9 +33,23 @@ def plain(
     x: Array, scale: Array, bias: Array, shortcut: Array | None, relu: bool
 ) -> tuple[Array, Moments]:
     """The definition, left to autodiff."""
+    return pooled(None, x, scale, bias, shortcut, relu)
+
+
+def pooled(
+    average: Callable[[Array], Array] | None,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    shortcut: Array | None,
+    relu: bool,
+) -> tuple[Array, Moments]:
+    """With moments that `average` extends to other images."""
     wide = x.astype(scale.dtype)
-    mean = wide.mean(_PIXELS)
-    moments = mean, jnp.maximum(jnp.square(wide).mean(_PIXELS) - jnp.square(mean), 0)
+    mean, square = wide.mean(_PIXELS), jnp.square(wide).mean(_PIXELS)
+    if average:
+        mean, square = average(jnp.stack([mean, square]))
+    moments = mean, jnp.maximum(square - jnp.square(mean), 0)
     return normalize(x, moments, scale, bias, shortcut, relu), lax.stop_gradient(moments)
 
 

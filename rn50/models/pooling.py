@@ -1,4 +1,4 @@
-"""The stem's 3x3 max-pool of stride 2, padded by 1 on every side as in PyTorch."""
+"""The stem's 3x3 max-pool of stride 2, padded by 1 on every side as in PyTorch, and a blur."""
 
 import itertools
 
@@ -6,6 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+
+def blur(x: jax.Array) -> jax.Array:
+    """BlurPool's binomial filter (Zhang, 2019), which goes before a stride."""
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    x = (x[:, :-2] + x[:, 2:]) / 4 + x[:, 1:-1] / 2
+    return (x[:, :, :-2] + x[:, :, 2:]) / 4 + x[:, :, 1:-1] / 2
 
 
 def plain(x: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """ResNet v1.5 (He et al., 2015, with the stride on the 3x3 convolution)."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rn50.models import pooling
-from rn50.models.layers import ConvNorm
-from rn50.models.tuning import PLAIN, Tuning
+from rn50.models.layers import ConvNorm, Network
 
 
 class Architecture(NamedTuple):
@@ -55,21 +53,14 @@ class Block(nn.Module):
         return last(y, shortcut=x)
 
 
-class ResNet(nn.Module):
-    """Normalised NHWC images to float32 logits. It computes in the type of the images."""
-
+class ResNet(Network):
     architecture: Architecture
-    classes: int
-    norm_momentum: float = 0.9
     zero_init_residual: bool = True
-    tuning: Tuning = PLAIN
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         blocks, bottleneck, width, small_images = self.architecture
-        layer = functools.partial(
-            ConvNorm, train=train, momentum=self.norm_momentum, tuning=self.tuning
-        )
+        layer = self.layer(train)
 
         if small_images:
             x = layer(width, 3, name="stem")(x)
@@ -88,5 +79,4 @@ class ResNet(nn.Module):
                     name=f"stage{stage + 1}_block{block + 1}",
                 )(x)
 
-        x = x.mean((1, 2), dtype=jnp.float32)
-        return nn.Dense(self.classes, kernel_init=nn.initializers.normal(0.01), name="head")(x)
+        return self.classify(x.mean((1, 2), dtype=jnp.float32))

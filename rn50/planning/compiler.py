@@ -12,10 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rn50.planning import program
 from rn50.planning.cards import Card
 from rn50.training.layout import Layout
-from rn50.training.recipe import Batch, Recipe, Tree
+from rn50.training.recipe import Recipe
 from rn50.training.reduction import AXIS
 from rn50.training.replicas import Packing, mapped_over
+from rn50.training.state import Batch, Tree
 from rn50.training.step import train_step
+from rn50.training.workers import device_shapes
 
 
 class Compiled(NamedTuple):
@@ -39,7 +41,7 @@ def compile_step(card: Card, recipe: Recipe, layout: Layout) -> Compiled:
     slots, size = layout.slots(0).shape[1:], recipe.config.data.train_size
     images = jax.ShapeDtypeStruct((*slots, size, size, 3), np.uint8)
     batch: Tree = Batch(images, jax.ShapeDtypeStruct(slots, np.int32))  # type: ignore[arg-type]
-    packing = Packing(recipe.state_shapes)
+    packing = Packing(device_shapes(recipe, layout.devices))
     step = packing.around(functools.partial(train_step, recipe))
     return compile_for(card, layout.devices, step, packing.shapes, batch)
 

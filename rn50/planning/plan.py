@@ -10,6 +10,7 @@ from rn50.cluster import xla_flags
 from rn50.models import tuning
 from rn50.planning import compiler, estimates
 from rn50.planning.cards import Card
+from rn50.training import networks
 from rn50.training.layout import Layout
 from rn50.training.recipe import Recipe
 from rn50.training.replicas import BATCHES_IN_FLIGHT
@@ -67,9 +68,9 @@ def make(card: Card, recipe: Recipe, layout: Layout) -> files.Json:
 def _forward_flops(recipe: Recipe) -> float:
     """For one image. The backward pass takes twice as many."""
     state, size = recipe.state_shapes, recipe.config.data.train_size
-    forward = functools.partial(recipe.model.clone(tuning=tuning.PLAIN).apply, train=False)
-    variables = {"params": state.params, "batch_stats": state.batch_stats}
+    plain = networks.build(recipe.config, recipe.classes, tuning.PLAIN)
+    forward = functools.partial(plain.apply, train=False)
     image = jax.ShapeDtypeStruct((1, size, size, 3), "float32")
-    costs = jax.jit(forward).lower(variables, image).cost_analysis()
+    costs = jax.jit(forward).lower(state.variables, image).cost_analysis()
     assert costs is not None
     return float(costs["flops"])

@@ -10,6 +10,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rn50.text import inline, printable
+
 _log = logging.getLogger(__name__)
 _LOG_DESCRIPTOR = 2  # In a worker, it leads to the supervisor and not to the terminal.
 
@@ -84,14 +86,14 @@ class Bar:
             for task in self._progress.task_ids:
                 self._progress.remove_task(task)
             self._title = title
-            self._progress.add_task(title, total=total, completed=done)
+            self._progress.add_task(inline(title), total=total, completed=done)
         self._progress.update(self._progress.task_ids[0], completed=done)
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + record.getMessage()
+        text = ("Warning: " if warning else "") + printable(record.getMessage())
         with contextlib.suppress(OSError):  # A closed terminal or pipe must not end a run.
             if Bar.wanted:
                 _console.print(text, style="yellow" if warning else None)

@@ -17,10 +17,6 @@ def read_rows(folder: Path) -> list[files.Json]:
     return files.read_lines(folder / _FILE)
 
 
-def top1_by_step(rows: list[files.Json]) -> dict[int, float]:
-    return {row["step"]: row["top1"] for row in rows if row["kind"] == "eval"}
-
-
 class MetricsWriter:
     """Carries on from `step`. Later rows are dropped, since those steps are about to be redone."""
 
@@ -36,7 +32,7 @@ class MetricsWriter:
         row = to_row(record)
         files.append(self._path, files.to_line(row))
         for name, value in record._asdict().items():
-            if name != "step":
+            if name != "step" and value is not None:
                 self._write_event(
                     record.step, summary=summary.scalar(f"{row['kind']}/{name}", value)
                 )

@@ -1,6 +1,7 @@
-"""The rows of `metrics.jsonl`."""
+"""The rows of `metrics.jsonl`, and which evaluation was the best."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 
@@ -21,9 +22,37 @@ class EvalRecord(NamedTuple):
     top1: float
     top5: float
     count: int  # type: ignore[assignment]  # It hides `tuple.count`.
+    ema_loss: float | None = None
+    ema_top1: float | None = None
+    ema_top5: float | None = None
 
 
 def to_row(record: TrainRecord | EvalRecord) -> dict[str, Any]:
     """Strict JSON has no NaN or infinity, so those become null."""
-    values = {k: v if math.isfinite(v) else None for k, v in record._asdict().items()}
+    values = {
+        k: v if math.isfinite(v) else None for k, v in record._asdict().items() if v is not None
+    }
     return {"kind": "train" if isinstance(record, TrainRecord) else "eval", **values}
+
+
+class Scores:
+    """A run's evaluations, from its rows."""
+
+    def __init__(self, rows: Iterable[dict[str, Any]] = (), target: float | None = None) -> None:
+        self.by_step = {row["step"]: row for row in rows if row["kind"] == "eval"}
+        self._target = target
+
+    def add(self, record: EvalRecord) -> None:
+        self.by_step[record.step] = to_row(record)
+
+    def best(self, ema: bool = False) -> tuple[int, float] | None:
+        """The first step with the highest top-1, and that top-1."""
+        key = "ema_top1" if ema else "top1"
+        scored = [(step, row[key]) for step, row in self.by_step.items() if key in row]
+        return max(scored, key=lambda score: score[1], default=None)
+
+    def reached_target_at(self, step: int) -> bool:
+        row = self.by_step.get(step)
+        if row is None or self._target is None:
+            return False
+        return bool(max(row["top1"], row.get("ema_top1", 0)) >= self._target)

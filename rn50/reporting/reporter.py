@@ -1,12 +1,16 @@
 """Turns each record into a line for people and a row for programs."""
 
 import logging
+import math
 
 from rn50.reporting.console import Bar, count_of, duration
 from rn50.reporting.metrics import MetricsWriter
 from rn50.reporting.records import EvalRecord, TrainRecord
+from rn50.reporting.times import Times
 
 _log = logging.getLogger(__name__)
+
+_LEARNT_LOSS = 0.75  # As a share of the loss of guessing.
 
 
 class Reporter:
@@ -16,23 +20,30 @@ class Reporter:
         self,
         writer: MetricsWriter | None,
         bar: Bar,
+        times: Times,
         *,
         total_steps: int,
         steps_per_epoch: int,
         batch_size: int,
         devices: int,
+        classes: int,
     ) -> None:
+        self.times = times
         self._writer = writer
         self._bar = bar
         self._total_steps = total_steps
         self._steps_per_epoch = steps_per_epoch
         self._batch_size = batch_size
         self._devices = devices
+        self._classes = classes
+        self._has_learnt = False
+        self._evaluations_at_chance = 0
 
     def advance(self, step: int) -> None:
         self._bar.update("Training", step, self._total_steps)
 
     def record(self, record: TrainRecord) -> None:
+        self._has_learnt = record.loss < _LEARNT_LOSS * math.log(self._classes)
         speed = record.images_per_second
         left = (self._total_steps - record.step) * self._batch_size / speed
         self._write(
@@ -44,16 +55,31 @@ class Reporter:
         )
 
     def record_eval(self, record: EvalRecord) -> None:
-        self._write(
-            record,
-            f"evaluation  loss {record.loss:.4f}  top-1 {record.top1:.2%}  "
-            f"top-5 {record.top5:.2%}  on {count_of(record.count, 'image')}",
-        )
+        self._write(record, f"evaluation  {describe(record)}")
+        chance = 1 / self._classes
+        at_chance = self._has_learnt and record.top1 <= chance + min(0.1, 2 * chance)
+        self._evaluations_at_chance = (self._evaluations_at_chance + 1) * at_chance
+        # Once may be batch norm's statistics lagging behind, unless the run is over.
+        last = record.step == self._total_steps and self._evaluations_at_chance == 1
+        if self._writer and (last or self._evaluations_at_chance == 2):
+            _log.warning(
+                f"The training loss has fallen, but validation is at {record.top1:.1%}, where "
+                f"guessing gives {chance:.1%}. The validation labels may be wrong, or numbered "
+                "otherwise. Look at them with: rn50 data PATH --picture=batch.png"
+            )
 
     def _write(self, record: TrainRecord | EvalRecord, text: str) -> None:
         if self._writer:
             self._writer.write(record)
         _log.info(f"step {record.step:>{len(str(self._total_steps))}}/{self._total_steps}  {text}")
+
+
+def describe(record: EvalRecord) -> str:
+    ema = "" if record.ema_top1 is None else f"  EMA top-1 {record.ema_top1:.2%}"
+    return (
+        f"loss {record.loss:.4f}  top-1 {record.top1:.2%}  top-5 {record.top5:.2%}{ema}  "
+        f"on {count_of(record.count, 'image')}"
+    )
 
 
 def _speed(images_per_second: float) -> str:

@@ -19,7 +19,7 @@ from flax import traverse_util
 
 from rn50 import files
 from rn50.errors import InputError, RunError
-from rn50.training.recipe import TrainState
+from rn50.training.state import TrainState, Tree
 
 _log = logging.getLogger(__name__)
 
@@ -64,11 +64,14 @@ class Checkpoints:
             ) from error
 
     def restore_latest(self, shapes: TrainState) -> Restored:
-        """The newest intact checkpoint. It changes nothing on disk."""
+        """The newest intact checkpoint. It changes nothing on disk.
+
+        `workers` is left out unless the checkpoint has just the ones that `shapes` asks for.
+        """
         damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             try:
-                return Restored(step, self._fit(self._read(step), shapes, step), damaged)
+                return Restored(step, self._fit(self._read(step)[0], shapes, step), damaged)
             except _DamagedError as error:
                 damaged[step] = str(error)
         if damaged:
@@ -78,6 +81,16 @@ class Checkpoints:
                 + "). Restore one from a backup, or start anew with another --workdir."
             )
         return Restored(0, None, damaged)
+
+    def load(self, step: int) -> tuple[Tree, files.Json]:
+        """The state of one step as nested dicts, and what the checkpoint says about it."""
+        try:
+            arrays, about = self._read(step)
+        except _DamagedError as error:
+            raise InputError(
+                f"Checkpoint {step} in {self._folder} is damaged: {error}. Choose another step."
+            ) from error
+        return traverse_util.unflatten_dict(arrays), about
 
     def tidy(self, restored: Restored) -> None:
         """Clears the way for the steps that are about to be redone."""
@@ -101,7 +114,7 @@ class Checkpoints:
         for partial in self._folder.glob("[0-9]*.*-tmp*"):
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _read(self, step: int) -> Arrays:
+    def _read(self, step: int) -> tuple[Arrays, files.Json]:
         import orbax.checkpoint as ocp
 
         path = self._folder / str(step)
@@ -119,11 +132,14 @@ class Checkpoints:
         arrays = traverse_util.flatten_dict(read("state", ocp.args.StandardRestore()))
         if about.pop("checksum", None) != _checksum(arrays, about) or about["step"] != step:
             raise _DamagedError("its checksum is wrong")
-        return arrays
+        return arrays, about
 
     def _fit(self, arrays: Arrays, shapes: TrainState, step: int) -> TrainState:
         found = {path: array.shape for path, array in arrays.items()}
         wanted = {path: leaf.shape for path, leaf in _flatten(shapes).items()}
+        if _workers_in(found) != _workers_in(wanted):
+            rest = {path: arrays[path] for path in found.keys() - _workers_in(found).keys()}
+            return self._fit(rest, shapes._replace(workers=None), step)
         for path in wanted | found:
             if found.get(path) != wanted.get(path):
                 raise InputError(
@@ -155,6 +171,10 @@ def _flatten(state: TrainState) -> Arrays:
         tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
+
+
+def _workers_in(shapes: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+    return {path: shape for path, shape in shapes.items() if path[0] == "workers"}
 
 
 def _checksum(arrays: Arrays, about: files.Json) -> str:

@@ -6,32 +6,47 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
+from rn50.errors import InputError
 from rn50.reporting.records import EvalRecord
-from rn50.training.recipe import Batch, Recipe, TrainState
+from rn50.training.recipe import Recipe
 from rn50.training.reduction import AXIS, sum_over_passes
-from rn50.training.step import cross_entropy
+from rn50.training.state import Batch, TrainState, Tree
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
+    """Each has an entry for each class."""
+
     loss: jax.Array
     top1: jax.Array
     top5: jax.Array
     images: jax.Array
 
 
-def eval_step(recipe: Recipe, state: TrainState, batch: Batch) -> _Sums:
-    """The sums over one global batch, as each device runs it. The loss is not smoothed."""
+def logits_of(recipe: Recipe, variables: Tree, pixels: jax.Array) -> jax.Array:
+    images = recipe.normalize(pixels)
+    views = [images, images[:, :, ::-1]] if recipe.config.data.eval_flip else [images]
+    logits = [jnp.asarray(recipe.model.apply(variables, view, train=False)) for view in views]
+    return jnp.mean(jnp.stack(logits), axis=0, dtype=jnp.float32)
 
-    def one_pass(groups: Batch) -> _Sums:
-        images = recipe.normalize(lax.collapse(groups.images, 0, 2))
-        labels, weights = groups.labels.ravel(), groups.weights.ravel()
-        variables = {"params": state.params, "batch_stats": state.batch_stats}
-        logits = jnp.asarray(recipe.model.apply(variables, images, train=False))
+
+def eval_step(recipe: Recipe, state: TrainState, batch: Batch) -> list[Sums]:
+    """The sums over one global batch, for the weights and for any moving average of them."""
+    return [sums_for(recipe, v, batch) for v in (state.variables, state.ema) if v is not None]
+
+
+def sums_for(recipe: Recipe, variables: Tree, batch: Batch) -> Sums:
+    """As each device runs it. The loss is the cross-entropy, not smoothed."""
+
+    def one_pass(groups: Batch) -> Sums:
+        logits = logits_of(recipe, variables, lax.collapse(groups.images, 0, 2))
+        labels = groups.labels.ravel()
+        classes = jax.nn.one_hot(labels, recipe.classes)  # All 0 for padding.
         ranks = label_ranks(logits, labels)
-        scores = cross_entropy(logits, labels), ranks < 1, ranks < 5, 1
-        return _Sums(*(jnp.where(weights > 0, score, 0.0).sum() for score in scores))
+        scores = optax.softmax_cross_entropy(logits, classes), ranks < 1, ranks < 5, labels >= 0
+        return Sums(*(jnp.where(classes > 0, score[:, None], 0.0).sum(0) for score in scores))
 
     return lax.psum(sum_over_passes(one_pass, batch), AXIS)
 
@@ -44,11 +59,20 @@ def label_ranks(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(logits).any(axis=1), jnp.iinfo(ranks.dtype).max, ranks)
 
 
-def evaluate(step: int, sums_of: Callable[[Batch], _Sums], batches: Iterable[Batch]) -> EvalRecord:
-    sums = []
+def add_up(sums_of: Callable[[Batch], list[Sums]], batches: Iterable[Batch]) -> np.ndarray:
+    """By set of weights, by field of `Sums`, and by class."""
+    total, launched = np.zeros(()), None
     for batch in batches:
-        sums.append(sums_of(batch))
         # One batch ahead, or they pile up on the device. The first is awaited, as it compiles.
-        jax.block_until_ready(sums[-2:][0])
-    loss, top1, top5, count = np.array(jax.device_get(sums), np.float64).sum(axis=0).tolist()
-    return EvalRecord(step, loss / count, top1 / count, top5 / count, round(count))
+        previous, launched = launched, sums_of(batch)
+        jax.block_until_ready(previous or launched)
+        total = total + np.array(jax.device_get(previous or 0), np.float64)
+    return total + np.array(jax.device_get(launched), np.float64)
+
+
+def to_record(step: int, sums: np.ndarray) -> EvalRecord:
+    totals = sums.sum(axis=-1)
+    if not (count := totals[0, -1]):
+        raise InputError("No validation image can be decoded. rn50 data PATH --check names them.")
+    own, *ema = (totals[:, :-1] / count).tolist()
+    return EvalRecord(step, *own, round(count), *(ema[0] if ema else ()))  # type: ignore[call-arg]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,12 @@ from rn50.config import Config
 from rn50.errors import InputError
 
 _PADDING_WORTH_A_WARNING = 0.1
+
+
+def first_group(device: Any, devices: int, groups: int) -> Any:
+    """Devices take consecutive groups, and the first few one more. `device` may be traced."""
+    each, spare = divmod(groups, devices)
+    return device * each + device.clip(max=spare)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +32,13 @@ class Layout:
     @classmethod
     def of(cls, config: Config, processes: int, local_devices: int) -> Self:
         limit = config.device_batch_limit
-        return cls(config.batch_size, config.group_size, processes, local_devices, limit)
+        layout = cls(config.batch_size, config.group_size, processes, local_devices, limit)
+        if config.sync.batch_norm and layout.passes > 1:
+            raise InputError(
+                f"sync.batch_norm cannot go with device_batch_limit={limit}: it needs the whole "
+                "batch at once. Use more devices, or --config.device_batch_limit=None."
+            )
+        return layout
 
     def __post_init__(self) -> None:
         if self.devices > self.groups:
@@ -67,10 +79,10 @@ class Layout:
 
         The shape is (local devices, passes, groups per pass, group size).
         """
-        shares = np.array_split(np.arange(self.batch_size).reshape(self.groups, -1), self.devices)
-        slots = np.full((self.local_devices, self.device_batch_size), -1)
-        for row, share in zip(slots, shares[process * self.local_devices :], strict=False):
-            row[: share.size] = share.ravel()
+        devices = process * self.local_devices + np.arange(self.local_devices + 1)[:, None]
+        starts = first_group(devices, self.devices, self.groups) * self.group_size
+        slots = starts[:-1] + np.arange(self.device_batch_size)
+        slots[slots >= starts[1:]] = -1
         return slots.reshape(self.local_devices, self.passes, self.groups_per_pass, self.group_size)
 
     def padding_warning(self) -> str | None:

@@ -9,21 +9,25 @@ from rn50.cluster.outcome import CARRY_ON
 from rn50.cluster.peers import Orders, Peers
 from rn50.errors import StoppedError
 from rn50.reporting.reporter import Reporter
-from rn50.training.evaluation import eval_step, evaluate
+from rn50.training import evaluation
+from rn50.training.bad_images import BadImage, BadImages
 from rn50.training.pace import Pace, supervised
 from rn50.training.profiling import ProfileWindow
-from rn50.training.recipe import Batch, Recipe
+from rn50.training.recipe import Recipe
 from rn50.training.replicas import HostBatch, Packed, Replicas
 from rn50.training.saver import Saver
+from rn50.training.state import Batch
 from rn50.training.step import train_step
 
 
 class Batches(Protocol):
     """This process's part of each batch."""
 
-    def training(self, steps: range) -> Iterable[HostBatch]: ...
+    def training(self, steps: range, size: int) -> Iterable[HostBatch]: ...
 
     def evaluation(self) -> Iterable[HostBatch]: ...
+
+    def bad_images(self) -> Iterable[BadImage]: ...
 
 
 @dataclasses.dataclass
@@ -33,46 +37,63 @@ class Trainer:
     batches: Batches
     saver: Saver
     reporter: Reporter
+    bad_images: BadImages
     profile: ProfileWindow
     peers: Peers
 
     def __post_init__(self) -> None:
         self._train_step = self.replicas.updating(functools.partial(train_step, self.recipe))
-        self._eval_step = self.replicas.reading(functools.partial(eval_step, self.recipe))
-        self._has_evaluated = False
+        self._eval_step = self.replicas.reading(
+            functools.partial(evaluation.eval_step, self.recipe)
+        )
+        self._evaluated_shapes: set[tuple[int, ...]] = set()
 
-    def run(self, state: Packed, start: int) -> None:
-        """Trains from `start` finished steps to the schedule's last step."""
-        schedule = self.recipe.schedule
+    def run(self, state: Packed, start: int) -> int:
+        """Trains from `start` finished steps. Returns the step at which it ends."""
+        schedule, scores, times = self.recipe.schedule, self.saver.scores, self.reporter.times
         pace = Pace(self.recipe, self.reporter, self.peers)
-        if schedule.evaluates_at(start) and start not in self.saver.top1_by_step:
+        if schedule.evaluates_at(start) and start not in scores.by_step:
             self._evaluate(start, state)  # It was cut short last time.
+        if scores.reached_target_at(start):
+            return start
 
-        batches = self.replicas.prefetch(self.batches.training(range(start, schedule.last_step)))
-        for step, batch in enumerate(pace.feed(batches), start + 1):
+        step = start
+        batches = (b for stage in schedule.stages(start) for b in self.batches.training(*stage))
+        for step, batch in enumerate(pace.feed(self.replicas.prefetch(batches)), start + 1):
             state, metrics = self._train_step(state, batch)
             pace.record(step, metrics)
             self.profile.after(step, state)
 
             orders = self.peers.safe_point()
             # Saving comes before evaluating, so a fault in the evaluation loses no step.
-            if self.saver.due(step) or orders.save:
+            if saves := self.saver.due(step) or orders.save:
                 pace.drain()
-                self.saver.save(step, state)
+                with times.spent("saving"):
+                    self.saver.save(step, state)
+            if saves or schedule.logs_at(step):
+                self.bad_images.review(self.batches.bad_images())
             _obey(orders, step)
             if schedule.evaluates_at(step):
                 self._evaluate(step, state)
+                if scores.reached_target_at(step):
+                    break
+        return step
 
     def _evaluate(self, step: int, state: Packed) -> None:
         def batches() -> Iterator[Batch]:
             on_devices = self.replicas.prefetch(self.batches.evaluation())
-            for batch in supervised(on_devices, "evaluating", self.peers, self._has_evaluated):
+            for batch, is_new in supervised(on_devices, "evaluating", self.peers, shapes):
                 _obey(self.peers.safe_point(), step)
-                yield batch
+                with times.spent("compiling" if is_new else "evaluating"):
+                    yield batch
+            self.bad_images.review(self.batches.bad_images())
 
-        record = evaluate(step, functools.partial(self._eval_step, state), batches())
-        self._has_evaluated = True
-        self.saver.top1_by_step[step] = record.top1
+        shapes, times = self._evaluated_shapes, self.reporter.times
+        with times.spent("evaluating"):
+            self.peers.phase("evaluating", on_devices=True)
+            sums_of = functools.partial(self._eval_step, self.replicas.agreed(state))
+            record = evaluation.to_record(step, evaluation.add_up(sums_of, batches()))
+        self.saver.scores.add(record)
         self.reporter.record_eval(record)
 
 

@@ -12,10 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rn50.cluster.peers import Peers
 from rn50.training.loop import Batches
-from rn50.training.recipe import Batch, Recipe, Tree
+from rn50.training.recipe import Recipe
 from rn50.training.reduction import AXIS
-from rn50.training.replicas import HostBatch, Packing, Replicas, mapped_over
+from rn50.training.replicas import HostBatch, Packing, mapped_over
+from rn50.training.state import Batch, Tree
 from rn50.training.step import train_step
+from rn50.training.workers import replicas_for
 
 _WARM_UP_STEPS = 4  # Enough to compile, and to use up what was prefetched meanwhile.
 _ROUNDS = 3
@@ -33,27 +35,27 @@ class Stopwatch:
         peers: Peers,
         seconds: float,
     ) -> None:
-        self._batches = batches
+        self._batches = functools.partial(batches.training, size=recipe.config.data.train_size)
         self._devices = devices
         self._peers = peers
         self._seconds = seconds
         self._step = functools.partial(train_step, recipe)
-        self._packing = Packing(recipe.state_shapes)
-        self._replicas = Replicas(recipe.state_shapes, devices)
+        self._rule = recipe.rule
+        self._replicas = replicas_for(recipe, devices)
         self._mapped = self._replicas.updating(self._step)
         peers.phase("preparing the weights", compiling=True)
         self._initial = jax.device_get(recipe.initial_state())
-        self._first: HostBatch = next(iter(batches.training(range(1))))
+        self._first: HostBatch = next(iter(self._batches(range(1))))
 
     def input_alone(self) -> float:
-        stream = iter(self._batches.training(range(_ENDLESS)))
+        stream = iter(self._batches(range(_ENDLESS)))
         return self._time(lambda: next(stream)[1], self._seconds)
 
     def step_alone(self) -> float:
         return self._whole_job(itertools.repeat(next(self._replicas.prefetch([self._first]))))
 
     def together(self) -> float:
-        return self._whole_job(self._replicas.prefetch(self._batches.training(range(_ENDLESS))))
+        return self._whole_job(self._replicas.prefetch(self._batches(range(_ENDLESS))))
 
     def on_first(self, count: int) -> float:
         """With only that many of this process's devices, and no other process."""
@@ -74,9 +76,10 @@ class Stopwatch:
         mesh = Mesh(np.array(devices), (AXIS,))
         part = [array[: len(devices)] for array in self._first]
         batch = Batch(*jax.device_put(part, NamedSharding(mesh, PartitionSpec(AXIS))))
-        packed = self._packing.pack(self._initial, np)
-        state = jax.device_put(packed, NamedSharding(mesh, PartitionSpec()))
-        step = mapped_over(mesh, self._packing.around(self._step))
+        first = self._rule.start(self._initial, len(devices))
+        packing = Packing(first)
+        state = jax.device_put(packing.pack(first, np), NamedSharding(mesh, PartitionSpec()))
+        step = mapped_over(mesh, packing.around(self._step))
         return _stepping(step, state, itertools.repeat(batch))
 
     def _time(self, step: Callable[[], Tree], seconds: float) -> float:

@@ -13,7 +13,8 @@ from rn50.errors import RunError
 from rn50.reporting.records import TrainRecord
 from rn50.reporting.reporter import Reporter
 from rn50.training.health import Health
-from rn50.training.recipe import Batch, Recipe
+from rn50.training.recipe import Recipe
+from rn50.training.state import Batch
 from rn50.training.step import StepMetrics
 
 _STEPS_IN_FLIGHT = 2  # Enough to hide the host. More would only hold more batches on the device.
@@ -23,6 +24,7 @@ class _Launch(NamedTuple):
     step: int
     asked_at: float  # For its batch,
     fed_at: float  # which then came.
+    compiles: bool
     result: Future[tuple[StepMetrics, float]]  # With the time at which it finished.
 
 
@@ -42,23 +44,26 @@ class Pace:
         self._waiter = ThreadPoolExecutor(1)
         self._in_flight: collections.deque[_Launch] = collections.deque()
         self._window: list[_Timing] = []
-        self._compiled = False
+        self._compiles = False
         self._free_at: float | None = None  # When the devices finished the step before.
         self._asked_at = self._fed_at = 0.0
 
     def feed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self._asked_at = time.perf_counter()
-        for batch in supervised(batches, "training", self._peers, compiled=False):
+        for batch, self._compiles in supervised(batches, "training", self._peers, set()):  # noqa: B020
+            if self._compiles:
+                self.drain()
             self._fed_at = time.perf_counter()
             yield batch
             self._asked_at = time.perf_counter()
 
     def record(self, step: int, metrics: StepMetrics) -> None:
         result = self._waiter.submit(lambda: (jax.device_get(metrics), time.perf_counter()))
-        self._in_flight.append(_Launch(step, self._asked_at, self._fed_at, result))
-        if not self._compiled:
+        self._in_flight.append(_Launch(step, self._asked_at, self._fed_at, self._compiles, result))
+        if self._compiles:
+            self._window = []
             self.drain()
-            self._compiled, self._window = True, []
+            self._window = []
         elif len(self._in_flight) > _STEPS_IN_FLIGHT:
             self._finish_oldest()
 
@@ -69,7 +74,7 @@ class Pace:
         self._free_at = None
 
     def _finish_oldest(self) -> None:
-        step, asked_at, fed_at, result = self._in_flight.popleft()
+        step, asked_at, fed_at, compiles, result = self._in_flight.popleft()
         metrics, finished_at = result.result()
         if metrics.diverged:
             raise diverged(f"The loss or its gradient is not finite at step {step}.")
@@ -77,6 +82,10 @@ class Pace:
         # A wait for data costs only the part of it in which the devices had nothing left to do.
         starved = max(0.0, fed_at - max(asked_at, free_at))
         self._window.append(_Timing(finished_at - free_at, starved))
+        self._reporter.times.add("input", starved)
+        self._reporter.times.add(
+            "compiling" if compiles else "step", finished_at - free_at - starved
+        )
         self._peers.step = step
         self._reporter.advance(step)
         if self._recipe.schedule.logs_at(step):
@@ -92,16 +101,18 @@ class Pace:
 
 
 def supervised(
-    batches: Iterable[Batch], work: str, peers: Peers, compiled: bool
-) -> Iterator[Batch]:
-    """Gives the wait for each batch, and then the work on it, a deadline and a name."""
+    batches: Iterable[Batch], work: str, peers: Peers, compiled: set[tuple[int, ...]]
+) -> Iterator[tuple[Batch, bool]]:
+    """Gives the wait for each batch, and then the work on it, a deadline and a name.
+
+    With each batch comes whether its shape is new to `compiled`, so that the work will compile.
+    """
     peers.phase("reading data")
     for batch in batches:
-        peers.phase(
-            work if compiled else f"compiling for {work}", on_devices=True, compiling=not compiled
-        )
-        compiled = True
-        yield batch
+        is_new = batch.images.shape not in compiled
+        compiled.add(batch.images.shape)
+        peers.phase(f"compiling for {work}" if is_new else work, on_devices=True, compiling=is_new)
+        yield batch, is_new
         peers.phase("reading data")
     peers.phase(work, on_devices=True)
 

@@ -1,9 +1,9 @@
-"""What is trained and how: everything that the step closes over, and the state that it updates."""
+"""What is trained and how: everything that the step closes over."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -13,40 +13,20 @@ import optax
 from flax import traverse_util
 
 from rn50.config import Config
-from rn50.models.resnet import ARCHITECTURES, ResNet
 from rn50.models.tuning import PLAIN, Tuning
-from rn50.training import optimizers
+from rn50.training import networks, optimizers, sync
 from rn50.training.loss_scale import LossScale
 from rn50.training.schedule import Schedule
-
-Tree = Any  # Nested dicts of arrays.
-
-
-class TrainState(NamedTuple):
-    step: jax.Array  # Finished updates.
-    params: Tree
-    batch_stats: Tree
-    opt_state: optax.OptState
-    loss_scale: LossScale
-
-
-class Batch(NamedTuple):
-    """On a device, labels are (passes, groups, group size), and uint8 images add (H, W, 3)."""
-
-    images: jax.Array
-    labels: jax.Array
-
-    @property
-    def weights(self) -> jax.Array:
-        """1 for an image and 0 for padding, whose label is negative."""
-        return (self.labels >= 0).astype(jnp.float32)
+from rn50.training.state import TrainState, Tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     config: Config
+    classes: int
     model: nn.Module
     optimizer: Callable[[jax.Array | float], optax.GradientTransformation]  # From a rate.
+    rule: sync.Rule
     schedule: Schedule
     dtype: np.dtype[Any]
 
@@ -54,24 +34,30 @@ class Recipe:
     def from_config(
         cls, config: Config, classes: int, train_count: int, precision: str, tuning: Tuning = PLAIN
     ) -> Self:
-        model = ResNet(
-            ARCHITECTURES[config.model.name],
-            classes,
-            norm_momentum=config.model.norm_momentum,
-            zero_init_residual=config.model.zero_init_residual,
-            tuning=tuning,
-        )
         schedule = Schedule.from_config(config, train_count)
+        model = networks.build(config, classes, tuning)
         optimizer = functools.partial(optimizers.build, config.optimizer)
-        return cls(config, model, optimizer, schedule, jnp.dtype(precision))
+        rule = sync.build(config, schedule)
+        return cls(config, classes, model, optimizer, rule, schedule, jnp.dtype(precision))
 
     def normalize(self, images: jax.Array) -> jax.Array:
-        """uint8 pixels to the network's input."""
+        """Pixels from 0 to 255 to the network's input."""
         mean, std = 255 * jnp.array([self.config.data.mean, self.config.data.std])
         return ((images - mean) / std).astype(self.dtype)
 
-    def initial_state(self) -> TrainState:
-        return jax.jit(self._initialize)(np.uint32(self.config.seed))
+    def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """Each image's training loss. A target gives each class its share of the image."""
+        smoothed = optax.smooth_labels(targets, self.config.label_smoothing)
+        return jnp.asarray((self.config.loss or optax.softmax_cross_entropy)(logits, smoothed))
+
+    def except_frozen(self, changed: Tree, unchanged: Tree) -> Tree:
+        """Of two trees by layer: the second for the layers in `model.freeze`, else the first."""
+        frozen = functools.partial(networks.is_frozen, self.config.model.freeze)
+        return {name: (unchanged if frozen(name) else changed)[name] for name in changed}
+
+    def initial_state(self, variables: Tree = None) -> TrainState:
+        """`variables` take the place of new ones, layer by layer."""
+        return jax.jit(self._initialize)(np.uint32(self.config.seed), variables)
 
     @property
     def state_shapes(self) -> TrainState:
@@ -97,13 +83,17 @@ class Recipe:
             paths.extend(traverse_util.flatten_dict(state.params))  # JAX sorts what is returned.
             return state
 
-        return jax.eval_shape(initialize, jax.ShapeDtypeStruct((), np.uint32)), paths
+        shapes = jax.eval_shape(initialize, jax.ShapeDtypeStruct((), np.uint32))
+        networks.require_freezable(self.config.model.freeze, list(shapes.params))
+        return shapes, paths
 
-    def _initialize(self, seed: jax.Array) -> TrainState:
-        key = jax.random.key(seed)
+    def _initialize(self, seed: jax.Array, given: Tree = None) -> TrainState:
         size = self.config.data.train_size
-        variables = self.model.init(key, jnp.zeros((1, size, size, 3), self.dtype), train=False)
-        params = variables["params"]
-        step = jnp.zeros((), jnp.int32)
+        images = jnp.zeros((1, size, size, 3), self.dtype)
+        new = self.model.init(jax.random.key(seed), images, train=False)
+        params, batch_stats = (
+            {**new.get(kind, {}), **(given or {}).get(kind, {})} for kind in networks.COLLECTIONS
+        )
         opt_state = self.optimizer(0.0).init(params)
-        return TrainState(step, params, variables["batch_stats"], opt_state, LossScale.initial())
+        state = TrainState(jnp.int32(0), params, batch_stats, opt_state, LossScale.initial())
+        return state._replace(ema=state.variables) if self.config.ema.decay else state

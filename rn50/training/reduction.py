@@ -9,7 +9,7 @@ from flax import traverse_util
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from rn50.training.recipe import Batch, Tree
+from rn50.training.state import Tree
 
 AXIS = "devices"
 
@@ -17,24 +17,25 @@ AXIS = "devices"
 # weights are in its last layers, whose gradients come first and travel while the rest are
 # computed. Nothing is left to hide the last bucket behind, so it is small.
 _BUCKET_ENDS = (0.35, 0.7, 0.95)
+_SCALE_IN_16_BITS = 256  # So that float16 holds gradients from about 2e-10 to 250.
 
 
-def sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
-    """The sum of `function` over the batch's first axis, with one pass in memory at a time."""
-    first = jax.tree.map(lambda array: array[0], batch)
-    if len(batch.labels) == 1:
-        return function(first)
+def sum_over_passes(function: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """The sum of `function` over its arguments' first axis, with one pass in memory at a time."""
+    first = jax.tree.map(lambda array: array[0], arguments)
+    if len(jax.tree.leaves(arguments)[0]) == 1:
+        return function(*first)
     function = jax.jit(function)  # So that finding its shapes and looping share one trace.
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *first))
 
-    def add_pass(total: Tree, one: Batch) -> tuple[Tree, None]:
-        return jax.tree.map(jnp.add, total, function(one)), None
+    def add_pass(total: Tree, one: Tree) -> tuple[Tree, None]:
+        return jax.tree.map(jnp.add, total, function(*one)), None
 
-    return lax.scan(add_pass, zeros, batch)[0]
+    return lax.scan(add_pass, zeros, arguments)[0]
 
 
 def psum_in_buckets(
-    grads: Tree, forward_order: Sequence[tuple[str, ...]], extras: Tree
+    grads: Tree, forward_order: Sequence[tuple[str, ...]], extras: Tree, precision: str
 ) -> tuple[Tree, Tree]:
     """Sums `grads` over devices in a few flat buffers. The small `extras` ride in the last."""
     if lax.axis_size(AXIS) == 1:
@@ -49,14 +50,20 @@ def psum_in_buckets(
         bucket = {
             p: by_path[p] for p, n in zip(backward_order, numbers, strict=True) if n == number
         }
-        if number == numbers[-1]:
-            bucket, extras = _psum_flat((bucket, extras))
+        if number == numbers[-1] and precision == "float32":
+            bucket, extras = psum_flat((bucket, extras))
         else:
-            bucket = _psum_flat(bucket)
+            bucket = psum_flat(bucket, precision)
         summed.update(bucket)
+    if precision != "float32":
+        extras = psum_flat(extras)
     return traverse_util.unflatten_dict(summed), extras
 
 
-def _psum_flat(tree: Tree) -> Tree:
+def psum_flat(tree: Tree, precision: str = "float32") -> Tree:
+    """One all-reduce for the whole tree, which travels in `precision`."""
     flat, unravel = ravel_pytree(tree)
-    return unravel(lax.psum(flat, AXIS))
+    if precision == "float32":
+        return unravel(lax.psum(flat, AXIS))
+    summed = lax.psum((flat * _SCALE_IN_16_BITS).astype(precision), AXIS)
+    return unravel(summed.astype(flat.dtype) / _SCALE_IN_16_BITS)

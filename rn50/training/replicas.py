@@ -16,8 +16,8 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rn50.training.recipe import Batch, TrainState, Tree
 from rn50.training.reduction import AXIS
+from rn50.training.state import Batch, TrainState, Tree
 
 Packed = dict[str, Any]  # A flat buffer for each type.
 _State = TypeVar("_State")
@@ -87,11 +87,15 @@ class Replicas:
             packed = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._packing.shapes)
         else:
             packed = self._packing.pack(state, np)
-        if jax.process_count() > 1:  # It travels as a sum, which only integers survive bit for bit.
-            bits = {dtype: flat.view(f"u{flat.itemsize}") for dtype, flat in packed.items()}
-            bits = multihost_utils.broadcast_one_to_all(bits)
-            packed = {dtype: np.asarray(flat).view(dtype) for dtype, flat in bits.items()}
-        return jax.device_put(packed, self._replicated)
+        return jax.device_put(from_leader(packed), self._replicated)
+
+    def agreed(self, packed: Packed) -> Packed:
+        """The state to evaluate and to save. Every process must call it, and `workers` too."""
+        return packed
+
+    def workers(self, packed: Packed) -> TrainState | None:
+        """Every device's own state, stacked, where these differ."""
+        return None
 
     def checksums(self, packed: Packed) -> list[int]:
         """A checksum of each local device's own copy of the state."""
@@ -110,6 +114,15 @@ class Replicas:
             if len(in_flight) == BATCHES_IN_FLIGHT:
                 yield in_flight.popleft()
         yield from in_flight
+
+
+def from_leader(packed: Packed) -> Packed:
+    """Process 0's NumPy buffers. They travel as a sum, which only integers survive bit for bit."""
+    if jax.process_count() == 1:
+        return packed
+    bits = {dtype: flat.view(f"u{flat.itemsize}") for dtype, flat in packed.items()}
+    bits = multihost_utils.broadcast_one_to_all(bits)
+    return {dtype: np.asarray(flat).view(dtype) for dtype, flat in bits.items()}
 
 
 def mapped_over(mesh: Mesh, step: Callable[[Tree, Tree], Tree], donate: bool = True) -> Any:

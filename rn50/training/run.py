@@ -1,6 +1,7 @@
 """One start of a run: takes the run folder, restores or begins, and hands over to the loop."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator
@@ -8,14 +9,18 @@ from collections.abc import Iterator
 import jax
 
 from rn50 import files, settings
-from rn50.cluster import startup
+from rn50.cluster import host, startup
 from rn50.cluster.devices import Devices
 from rn50.cluster.outcome import Outcome
 from rn50.cluster.peers import Peers
 from rn50.errors import InputError, RunError
-from rn50.reporting import metrics
+from rn50.reporting import history, metrics, page
 from rn50.reporting.console import Bar
+from rn50.reporting.records import Scores
 from rn50.reporting.reporter import Reporter
+from rn50.reporting.times import Times
+from rn50.training import workers
+from rn50.training.bad_images import BadImages
 from rn50.training.checkpoints import Restored
 from rn50.training.layout import Layout
 from rn50.training.loop import Batches, Trainer
@@ -24,113 +29,163 @@ from rn50.training.recipe import Recipe
 from rn50.training.replicas import Replicas
 from rn50.training.run_folder import RunFolder
 from rn50.training.saver import Saver
+from rn50.training.state import TrainState, Tree
 
 _log = logging.getLogger(__name__)
 
 
-def run(
-    recipe: Recipe,
-    layout: Layout,
-    devices: Devices,
-    batches: Batches,
-    data: files.Json,
-    folder: RunFolder,
-    peers: Peers,
-) -> Outcome:
-    """`data` describes the dataset, for the run's records."""
-    config, schedule = recipe.config, recipe.schedule
-    if peers.is_leader and folder.path.exists():  # A job that has it also has the GPUs.
-        with _naming_folder_errors(InputError):
-            folder.lock()
-    local_devices, trial = startup.connect(devices, config.network, recipe.parameter_count, peers)
-    if trial and trial.warning and peers.is_leader:
-        _log.warning(trial.warning)
+@dataclasses.dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    layout: Layout
+    devices: Devices
+    batches: Batches
+    data: files.Json  # Describes the dataset, for the run's records.
+    folder: RunFolder
+    peers: Peers
 
-    peers.phase("restoring")
-    restored, top1_by_step, finished = Restored(0, None, {}), {}, False
-    if peers.is_leader:
+    def start(self, first_variables: Tree = None) -> Outcome:
+        """`first_variables` are the leader's, for a run that has no checkpoint yet."""
+        recipe, peers, schedule = self.recipe, self.peers, self.recipe.schedule
+        if peers.is_leader and self.folder.path.exists():  # A job that has it also has the GPUs.
+            with _naming_folder_errors(InputError):
+                self.folder.lock()
+        network, size = recipe.config.network, recipe.parameter_count
+        local_devices, trial = startup.connect(self.devices, network, size, peers)
+        if trial and trial.warning and peers.is_leader:
+            _log.warning(trial.warning)
+
+        peers.phase("restoring")
         with _naming_folder_errors(InputError):
-            folder.lock()
-            restored = folder.checkpoints.restore_latest(recipe.state_shapes)
-            rows = metrics.read_rows(folder.path)
-        top1_by_step = metrics.top1_by_step([row for row in rows if row["step"] <= restored.step])
-        finished = folder.state() == "finished" and schedule.total_steps in top1_by_step
-        if rows and not restored.step:
-            _log.warning(
-                f"{folder.path} has metrics but no checkpoint. Starting again from step 0."
-            )
-    start, finished, scores = peers.from_leader(
-        "restored", (restored.step, finished, list(top1_by_step.items()))
-    )
-    if finished:
-        _log.info(f"This run has already finished, at step {start}. Nothing was changed.")
+            restored, scores, finished = self._restore()
+            if finished:
+                _log.info(
+                    f"This run has already finished, at step {restored.step}. Nothing was changed."
+                )
+                return Outcome("finished")
+            writer = self._take_over(restored)
+        start = peers.step = restored.step
+        peers.keep_journal(self.folder.path)
+        if start:
+            _log.info(f"Resuming from step {start}.")
+
+        try:
+            with (
+                _naming_folder_errors(RunError),
+                _explaining_full_devices(self.layout),
+                Bar.shown() as bar,
+            ):
+                times = Times(self.folder.path if peers.is_leader else None)
+                replicas = workers.replicas_for(recipe, local_devices)
+                with times.spent("compiling"):
+                    packed = replicas.put(self._first_state(restored, first_variables))
+                del restored, first_variables
+                with self._trainer(replicas, self._reporter(writer, bar, times), scores) as trainer:
+                    end = trainer.run(packed, start)
+        except RunError as error:
+            self._write_report(error.state, str(error))
+            raise
+        if end < schedule.total_steps and not scores.reached_target_at(end):
+            self._write_report("paused")
+            _log.info(f"Paused at step {end}. Raise or drop stop_at_step to carry on.")
+            return Outcome("paused")
+        self._write_report("finished")
+        reason = ", which reached target_top1" if scores.reached_target_at(end) else ""
+        best, top1 = scores.best() or (end, 0)
+        _log.info(f"Finished {end} steps{reason}. The best top-1 was {top1:.2%}, at step {best}.")
         return Outcome("finished")
-    if start > schedule.total_steps:
-        raise InputError(
-            f"{folder.path} is at step {start}, past this run's {schedule.total_steps} steps. "
-            "Raise steps or epochs, or use another --workdir."
+
+    def _restore(self) -> tuple[Restored, Scores, bool]:
+        """Only the leader gets the state. The last is whether there is nothing left to do."""
+        folder, schedule, leads = self.folder, self.recipe.schedule, self.peers.is_leader
+        restored, evaluations, state = Restored(0, None, {}), [], None
+        if leads:
+            folder.lock()
+            shapes = workers.stored_shapes(self.recipe, self.layout.devices)
+            restored, state = folder.checkpoints.restore_latest(shapes), folder.state()
+            rows = metrics.read_rows(folder.path)
+            evaluations = [r for r in rows if r["kind"] == "eval" and r["step"] <= restored.step]
+            if rows and not restored.step:
+                _log.warning(
+                    f"{folder.path} has metrics but no checkpoint. Starting again from step 0."
+                )
+        step, state, evaluations = self.peers.from_leader(
+            "restored", (restored.step, state, evaluations)
         )
+        if step > schedule.total_steps:
+            raise InputError(
+                f"{folder.path} is at step {step}, past this run's {schedule.total_steps} steps. "
+                "Raise steps or epochs, or use another --workdir."
+            )
+        scores = Scores(evaluations, self.recipe.config.target_top1)
+        done = schedule.total_steps in scores.by_step or scores.reached_target_at(step)
+        return restored._replace(step=step), scores, done and state == "finished"
 
-    with _naming_folder_errors(InputError):
-        writer = _take_over(folder, recipe, data, restored, devices.describe(peers.count), peers)
-    peers.step = start
-    peers.keep_journal(folder.path)
-    if start:
-        _log.info(f"Resuming from step {start}.")
+    def _take_over(self, restored: Restored) -> metrics.MetricsWriter | None:
+        """Makes the run's first changes to the folder, once every host is known to see it."""
+        folder, peers = self.folder, self.peers
+        mark = peers.from_leader(
+            "mark", folder.sign(peers.launch.host) if peers.is_leader else None
+        )
+        if not peers.is_leader:
+            folder.require_shared(mark)
+        peers.barrier("folder shared")
+        if not peers.is_leader:
+            return None
+        hardware = self.devices.describe(peers.count)
+        environment = {"Precision": self.devices.precision, **host.environment()}
+        folder.record_start(self.recipe.config, self.data, restored.step, hardware, environment)
+        folder.checkpoints.tidy(restored)
+        return metrics.MetricsWriter(folder.path, restored.step)
 
-    with _naming_folder_errors(RunError), _explaining_full_devices(layout), Bar.shown() as bar:
-        peers.phase("preparing the weights", compiling=True)
-        state = (restored.state or recipe.initial_state()) if peers.is_leader else None
-        peers.barrier("weights ready")
-        replicas = Replicas(recipe.state_shapes, local_devices)
-        packed = replicas.put(state)
-        del state, restored
+    def _first_state(self, restored: Restored, first_variables: Tree) -> TrainState | None:
+        self.peers.phase("preparing the weights", compiling=True)
+        state = restored.state
+        if state is None and self.peers.is_leader:
+            state = self.recipe.initial_state(first_variables)
+        elif state and state.workers is None and self.recipe.rule.devices_differ:
+            _log.warning(
+                f"The checkpoint was not made by {self.layout.devices} workers, so they all start "
+                "from its consensus weights."
+            )
+        self.peers.barrier("weights ready")
+        return state
 
-        about = {"config": settings.to_dict(config), "classes": data["classes"]}
-        reporter = Reporter(
+    def _reporter(self, writer: metrics.MetricsWriter | None, bar: Bar, times: Times) -> Reporter:
+        return Reporter(
             writer,
             bar,
-            total_steps=schedule.total_steps,
-            steps_per_epoch=schedule.steps_per_epoch,
-            batch_size=config.batch_size,
-            devices=layout.devices,
+            times,
+            total_steps=self.recipe.schedule.total_steps,
+            steps_per_epoch=self.recipe.schedule.steps_per_epoch,
+            batch_size=self.layout.batch_size,
+            devices=self.layout.devices,
+            classes=self.recipe.classes,
         )
-        profile = ProfileWindow(config.profile, folder.path / "tensorboard", schedule.last_step)
-        with Saver(folder.checkpoints, recipe, replicas, peers, about, dict(scores)) as saver:
-            Trainer(recipe, replicas, batches, saver, reporter, profile, peers).run(packed, start)
 
-    end = max(start, schedule.last_step)
-    if end < schedule.total_steps:
-        _log.info(f"Paused at step {end}. Raise or drop stop_at_step to carry on.")
-        return Outcome("paused")
-    best, top1 = max(saver.top1_by_step.items(), key=lambda item: item[1])
-    _log.info(f"Finished {end} steps. The best top-1 was {top1:.2%}, at step {best}.")
-    return Outcome("finished")
+    @contextlib.contextmanager
+    def _trainer(self, replicas: Replicas, reporter: Reporter, scores: Scores) -> Iterator[Trainer]:
+        recipe, config, peers, path = self.recipe, self.recipe.config, self.peers, self.folder.path
+        about = {"config": settings.to_dict(config), "classes": self.data["classes"]}
+        bad_images = BadImages(path, self.data, config.data.max_bad_fraction, peers)
+        profile = ProfileWindow(config.profile, path / "tensorboard", recipe.schedule.last_step)
+        with Saver(self.folder.checkpoints, recipe, replicas, peers, about, scores) as saver:
+            yield Trainer(
+                recipe, replicas, self.batches, saver, reporter, bad_images, profile, peers
+            )
+
+    def _write_report(self, state: str, cause: str | None = None) -> None:
+        """The supervisor writes the status later. A page that cannot be written is no loss."""
+        if self.peers.is_leader:
+            with contextlib.suppress(OSError, InputError):
+                status = {"state": state, "step": self.peers.step, "cause": cause}
+                run = history.read(self.folder.path)._replace(status=status)
+                files.write_whole(self.folder.path / page.FILE, page.render([run]))
 
 
-def checkpoint_bytes(recipe: Recipe) -> int:
-    leaves = jax.tree.leaves(recipe.state_shapes)
+def checkpoint_bytes(recipe: Recipe, devices: int) -> int:
+    leaves = jax.tree.leaves(workers.stored_shapes(recipe, devices))
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-
-
-def _take_over(
-    folder: RunFolder,
-    recipe: Recipe,
-    data: files.Json,
-    restored: Restored,
-    hardware: str,
-    peers: Peers,
-) -> metrics.MetricsWriter | None:
-    """Makes the run's first changes to the folder, once every host is known to see it."""
-    mark = peers.from_leader("mark", folder.sign(peers.launch.host) if peers.is_leader else None)
-    if not peers.is_leader:
-        folder.require_shared(mark)
-    peers.barrier("folder shared")
-    if not peers.is_leader:
-        return None
-    folder.record_start(recipe.config, data, restored.step, hardware)
-    folder.checkpoints.tidy(restored)
-    return metrics.MetricsWriter(folder.path, restored.step)
 
 
 @contextlib.contextmanager

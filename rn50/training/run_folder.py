@@ -14,15 +14,12 @@ from pathlib import Path
 import rn50
 from rn50 import files, settings
 from rn50.cluster.host import source_hash
-from rn50.cluster.journal import STATUS_FILE
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.training.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
 
-_CONFIG_FILE = "config.json"
-_STARTS_FILE = "starts.jsonl"
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3  # A job that was just killed may hold it for a moment more.
 _SHARING_SECONDS = 15  # For a network file system to show a new file on another host.
@@ -99,16 +96,19 @@ class RunFolder:
             "Give every process the same --workdir, on a file system that all hosts share."
         )
 
-    def record_start(self, config: Config, data: files.Json, step: int, hardware: str) -> None:
+    def record_start(
+        self, config: Config, data: files.Json, step: int, hardware: str, environment: files.Json
+    ) -> None:
         start = {
             "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
             "step": step,
             "version": rn50.__version__,
             "source": source_hash(),
             "hardware": hardware,
+            "environment": environment,
             "previous_status": self._status(),
         }
-        starts = files.read_lines(self.path / _STARTS_FILE)
+        starts = files.read_lines(self.path / files.STARTS)
         if starts and step and starts[-1]["source"] != start["source"]:
             before, now = (
                 f"rn50 {s['version']}, source {s['source']}" for s in (starts[-1], start)
@@ -117,13 +117,13 @@ class RunFolder:
                 f"The code has changed since the last start: it was {before}, and is {now}."
             )
         files.write_json(
-            self.path / _CONFIG_FILE, {"config": settings.to_dict(config), "data": data}
+            self.path / files.CONFIG, {"config": settings.to_dict(config), "data": data}
         )
-        files.write_whole(self.path / _STARTS_FILE, "".join(map(files.to_line, [*starts, start])))
+        files.write_whole(self.path / files.STARTS, "".join(map(files.to_line, [*starts, start])))
 
     def require_same_run(self, config: Config, data: files.Json) -> list[str]:
         """Raises `InputError` if it holds another run. Returns a notice of any allowed change."""
-        path = self.path / _CONFIG_FILE
+        path = self.path / files.CONFIG
         stored = files.read_json(path)
         started = bool(self.checkpoints.steps())
         if not started and (saved := self._status().get("saved_step")):
@@ -157,7 +157,7 @@ class RunFolder:
         return [f"Carrying on although {'; '.join(changes)}."]
 
     def _status(self) -> files.Json:
-        return files.read_json(self.path / STATUS_FILE) or {}
+        return files.read_json(self.path / files.STATUS) or {}
 
     def _holder(self) -> str:
         holder = (self.path / _LOCK_FILE).read_text().partition("\n")[0]

@@ -11,10 +11,12 @@ import numpy as np
 from rn50 import files
 from rn50.cluster.peers import Peers
 from rn50.errors import RunError
+from rn50.reporting.records import Scores
 from rn50.training.checkpoints import Checkpoints
 from rn50.training.pace import diverged
-from rn50.training.recipe import Recipe, TrainState
+from rn50.training.recipe import Recipe
 from rn50.training.replicas import Packed, Replicas
+from rn50.training.state import TrainState
 
 
 class Saver:
@@ -27,9 +29,9 @@ class Saver:
         replicas: Replicas,
         peers: Peers,
         about: files.Json,
-        top1_by_step: dict[int, float],
+        scores: Scores,
     ) -> None:
-        self.top1_by_step = top1_by_step
+        self.scores = scores
         self._checkpoints = checkpoints
         self._config = recipe.config.checkpoint
         self._schedule = recipe.schedule
@@ -64,21 +66,21 @@ class Saver:
 
     def save(self, step: int, packed: Packed) -> None:
         self._peers.phase("saving")
+        workers, packed = self._replicas.workers(packed), self._replicas.agreed(packed)
         self._require_equal_replicas(step, packed)
         if self._peers.is_leader:
-            state = self._replicas.get(packed)
+            state = self._replicas.get(packed)._replace(workers=workers)
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
                 raise diverged(f"The weights are not finite after step {step}.")
             self._wait()
-            top1 = self.top1_by_step
-            best = max(top1, key=top1.__getitem__, default=None)
+            best = {score[0] for ema in (False, True) if (score := self.scores.best(ema))}
             self._writing = self._writer.submit(self._write, step, state, best)
         self._last_time = time.monotonic()
 
-    def _write(self, step: int, state: TrainState, best: int | None) -> None:
+    def _write(self, step: int, state: TrainState, best: set[int]) -> None:
         self._checkpoints.save(step, state, self._about)
         for old in self._checkpoints.steps()[: -self._config.keep]:
-            if old != best:
+            if old not in best:
                 self._checkpoints.delete(old)
 
     def _wait(self) -> None:

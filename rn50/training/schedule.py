@@ -1,7 +1,9 @@
-"""A run's durations, converted from epochs to steps once, and its learning rate."""
+"""A run's durations, converted from epochs to steps once, and all that changes with the step."""
 
 import dataclasses
-from typing import Self
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,26 +17,25 @@ _REFERENCE_BATCH_SIZE = 256
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
+    config: Config
     steps_per_epoch: int
     total_steps: int
     last_step: int  # Where this start stops: `total_steps`, or `stop_at_step` before it.
     warmup_steps: int
     eval_every: int  # 0 is only at the end.
-    save_every: int  # 0 is only with each evaluation, and at `last_step`.
-    log_every: int
     peak_rate: float
     notice: str | None
 
     @classmethod
     def from_config(cls, config: Config, train_count: int) -> Self:
-        steps_per_epoch = train_count // config.batch_size
-        if steps_per_epoch == 0:
+        if train_count < config.batch_size:
             group = min(config.group_size, train_count)
             raise InputError(
                 f"batch_size={config.batch_size} is more than the {train_count} training images. "
                 f"Use batch_size={train_count - train_count % group} or less"
                 + (f", with group_size={group}." if group < config.group_size else ".")
             )
+        steps_per_epoch = (config.epoch_images or train_count) // config.batch_size
 
         def to_steps(epochs: float) -> int:
             return max(1, round(epochs * steps_per_epoch)) if epochs else 0
@@ -46,13 +47,12 @@ class Schedule:
             notice = f"The warm-up is shortened from {warmup} steps to {shortened}, to fit the run."
             warmup = shortened
         return cls(
+            config,
             steps_per_epoch=steps_per_epoch,
             total_steps=total,
             last_step=min(total, config.stop_at_step or total),
             warmup_steps=warmup,
             eval_every=to_steps(config.eval_every_epochs),
-            save_every=config.checkpoint.every_steps,
-            log_every=config.log_every,
             peak_rate=config.optimizer.learning_rate * config.batch_size / _REFERENCE_BATCH_SIZE,
             notice=notice,
         )
@@ -60,19 +60,53 @@ class Schedule:
     def learning_rate(self, finished_steps: ArrayLike) -> jax.Array:
         """The rate of the next update. Neither the first nor the last update has a rate of 0."""
         step = jnp.asarray(finished_steps, jnp.float32)
-        rising = (step + 1) / max(self.warmup_steps, 1)
-        progress = (step - self.warmup_steps) / max(self.total_steps - self.warmup_steps, 1)
-        falling = jnp.square(jnp.cos(jnp.pi / 2 * progress))
-        return self.peak_rate * jnp.where(step < self.warmup_steps, rising, falling)
+        start, warmup = self.config.optimizer.warmup_start_fraction, max(self.warmup_steps, 1)
+        rising = start + (1 - start) * step / warmup if start else (step + 1) / warmup
+        return self.peak_rate * jnp.where(step < self.warmup_steps, rising, self._decay(step))
+
+    def ema_share(self, finished_steps: jax.Array) -> jax.Array:
+        """How far the moving average goes towards the weights. In the warm-up it just follows."""
+        ema = self.config.ema
+        share = jnp.where(finished_steps % ema.every_steps == 0, 1 - ema.decay, 0.0)
+        return jnp.where(finished_steps <= self.warmup_steps, 1.0, share)
+
+    def stages(self, start: int) -> Iterator[tuple[range, int]]:
+        """The steps that are left, counted from 0, in runs of one image size."""
+        data = self.config.data
+        early_steps, early = data.early_fraction * self.total_steps, len(data.early_sizes)
+        ends = [round(early_steps * (stage + 1) / early) for stage in range(early)]
+        bounds = itertools.pairwise([0, *ends, self.total_steps])
+        for (first, end), size in zip(bounds, (*data.early_sizes, data.train_size), strict=True):
+            if steps := range(max(first, start), min(end, self.last_step)):
+                yield steps, min(size, data.train_size)
 
     def evaluates_at(self, step: int) -> bool:
         return step == self.total_steps or _falls_on(step, self.eval_every)
 
     def saves_at(self, step: int) -> bool:
-        return step == self.last_step or self.evaluates_at(step) or _falls_on(step, self.save_every)
+        every = self.config.checkpoint.every_steps
+        return step == self.last_step or self.evaluates_at(step) or _falls_on(step, every)
 
-    def logs_at(self, step: int) -> bool:
-        return step == self.total_steps or _falls_on(step, self.log_every)
+    def logs_at(self, step: Any) -> Any:
+        """It also takes a traced step."""
+        return (step == self.total_steps) | (step % self.config.log_every == 0)
+
+    def _decay(self, step: jax.Array) -> jax.Array:
+        """The rate after the warm-up, as a share of the peak."""
+        optimizer, since = self.config.optimizer, step - self.warmup_steps
+        final, factor = optimizer.final_fraction, optimizer.decay_factor
+        if optimizer.schedule == "step":
+            drops = sum(step >= round(at * self.steps_per_epoch) for at in optimizer.decay_epochs)
+            return jnp.maximum(factor**drops, final)
+        if optimizer.schedule == "exponential":
+            period = optimizer.decay_every_epochs * self.steps_per_epoch
+            return jnp.maximum(factor ** (since / period), final)
+        progress = since / max(self.total_steps - self.warmup_steps, 1)
+        if optimizer.schedule == "cosine":
+            left = jnp.square(jnp.cos(jnp.pi / 2 * progress))
+        else:
+            left = (1 - progress) ** (optimizer.power if optimizer.schedule == "polynomial" else 1)
+        return final + (1 - final) * left
 
 
 def _falls_on(step: int, period: int) -> bool:

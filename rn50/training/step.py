@@ -10,9 +10,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
-from rn50.training.recipe import Batch, Recipe, TrainState, Tree
-from rn50.training.reduction import psum_in_buckets, sum_over_passes
+from rn50.models.layers import NormPool
+from rn50.training import augmentation
+from rn50.training.layout import first_group
+from rn50.training.recipe import Recipe
+from rn50.training.reduction import AXIS, sum_over_passes
+from rn50.training.state import Batch, TrainState, Tree
+
+_GROUPS = "groups"
 
 
 class StepMetrics(NamedTuple):
@@ -25,24 +32,78 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainSt
     in_float16 = recipe.dtype == jnp.float16
     scale = state.loss_scale.factor if in_float16 else jnp.float32(1)
 
-    def one_pass(groups: Batch) -> tuple[Tree, tuple[jax.Array, Tree]]:
-        loss_of = functools.partial(_loss_share, recipe, state.batch_stats, groups)
+    def one_pass(groups: Batch, keys: jax.Array) -> tuple[Tree, tuple[jax.Array, Tree]]:
+        loss_of = functools.partial(_loss_share, recipe, state.batch_stats, groups, keys)
         loss, backward, batch_stats = jax.vjp(loss_of, state.params, has_aux=True)
         (grads,) = backward(scale)
         return jax.tree.map(lambda grad: grad / scale, grads), (loss, batch_stats)
 
-    grads, sums = sum_over_passes(one_pass, batch)
-    # The only communication. It stays outside the gradient, which would otherwise sum twice.
-    grads, (loss, batch_stats) = psum_in_buckets(grads, recipe.forward_order, sums)
+    sums = sum_over_passes(one_pass, batch, _group_keys(recipe, state.step, batch))
+    # Communication stays outside the gradient, which would otherwise sum twice.
+    grads, (loss, batch_stats) = recipe.rule.combine(sums, state.step, batch, recipe.forward_order)
 
     rate = recipe.schedule.learning_rate(state.step)
     updates, opt_state = recipe.optimizer(rate).update(grads, state.opt_state, state.params)
-    params = optax.apply_updates(state.params, updates)
-    updated = TrainState(state.step + 1, params, batch_stats, opt_state, state.loss_scale)
+    updated = state._replace(
+        step=state.step + 1,
+        params=recipe.except_frozen(optax.apply_updates(state.params, updates), state.params),
+        batch_stats=recipe.except_frozen(batch_stats, state.batch_stats),
+        opt_state=opt_state,
+    )
+    if state.ema is not None:
+        share = recipe.schedule.ema_share(updated.step)
+        updated = updated._replace(
+            ema=optax.incremental_update(updated.variables, state.ema, share)
+        )
     diverged = ~jnp.isfinite(loss)
     if in_float16:
         updated, diverged = _unless_overflowed(state, updated, (grads, loss, batch_stats))
-    return updated, StepMetrics(loss, rate, diverged)
+    return recipe.rule.exchange(updated), StepMetrics(loss, rate, diverged)
+
+
+def _loss_share(
+    recipe: Recipe, batch_stats: Tree, groups: Batch, keys: jax.Array, params: Tree
+) -> tuple[jax.Array, Tree]:
+    """These groups' share of the global batch's mean loss, and of its new running statistics."""
+    params = recipe.except_frozen(params, lax.stop_gradient(params))
+
+    def of_group(group: Batch, key: jax.Array) -> tuple[jax.Array, Tree]:
+        shares = group.weights / recipe.config.batch_size
+        augment_key, dropout_key = jax.random.split(key)
+        images, targets = augmentation.inputs(recipe, group, augment_key)
+        logits, updated = _model(recipe, shares.sum()).apply(
+            {"params": params, "batch_stats": batch_stats},
+            images,
+            train=True,
+            mutable="batch_stats",
+            rngs={"dropout": dropout_key},
+        )
+        losses = recipe.losses(logits.astype(jnp.float32), targets)
+        stats = jax.tree.map(lambda stat: shares.sum() * stat, updated.get("batch_stats", {}))
+        return jnp.sum(shares * losses), stats
+
+    # The model sees one group at a time, so its batch norm does. Convolutions stay one operation.
+    each = jax.vmap(of_group, axis_name=_GROUPS)(groups, keys)
+    return jax.tree.map(lambda value: value.sum(axis=0), each)
+
+
+def _model(recipe: Recipe, share: jax.Array) -> Tree:
+    """For a group with that share of the batch."""
+    if not recipe.config.sync.batch_norm:
+        return recipe.model
+    groups = recipe.config.batch_size // recipe.config.group_size
+    pool = NormPool(lambda own: lax.psum(lax.psum(share * own, _GROUPS), AXIS), groups)
+    return recipe.model.clone(pool=pool)
+
+
+def _group_keys(recipe: Recipe, step: jax.Array, batch: Batch) -> jax.Array:
+    """A random key for each group, from its place in the global batch. Unused, it costs nothing."""
+    config, shape = recipe.config, batch.labels.shape[:2]
+    groups = config.batch_size // config.group_size
+    first = first_group(lax.axis_index(AXIS), lax.axis_size(AXIS), groups)
+    key = jax.random.fold_in(jax.random.key(jnp.uint32(config.seed)), step)
+    places = first + jnp.arange(shape[0] * shape[1])
+    return jax.vmap(functools.partial(jax.random.fold_in, key))(places).reshape(shape)
 
 
 def _unless_overflowed(
@@ -53,29 +114,3 @@ def _unless_overflowed(
     state = jax.tree.map(functools.partial(jnp.where, overflowed), old, new)
     state = state._replace(step=new.step, loss_scale=old.loss_scale.after(overflowed))
     return state, overflowed & old.loss_scale.is_least
-
-
-def _loss_share(
-    recipe: Recipe, batch_stats: Tree, groups: Batch, params: Tree
-) -> tuple[jax.Array, Tree]:
-    """These groups' share of the global batch's mean loss, and of its new running statistics."""
-
-    def forward(images: jax.Array) -> tuple[jax.Array, Tree]:
-        variables = {"params": params, "batch_stats": batch_stats}
-        logits, updated = recipe.model.apply(variables, images, train=True, mutable="batch_stats")
-        return logits, updated["batch_stats"]
-
-    # The model sees one group at a time, so its batch norm does. Convolutions stay one operation.
-    logits, group_stats = jax.vmap(forward)(recipe.normalize(groups.images))
-    losses = cross_entropy(logits, groups.labels, recipe.config.label_smoothing)
-
-    shares = groups.weights / recipe.config.batch_size
-    group_shares = shares.sum(axis=1, keepdims=True)
-    stats = jax.tree.map(lambda stat: jnp.sum(group_shares * stat, axis=0), group_stats)
-    return jnp.sum(shares * losses), stats
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float = 0.0) -> jax.Array:
-    """Each example's loss."""
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    return optax.softmax_cross_entropy(logits, targets)

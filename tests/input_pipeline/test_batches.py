@@ -1,8 +1,10 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline import batches, sources
+from input_pipeline import batches, reading, sources
 from input_pipeline.batches import Part
 from input_pipeline.crops import CenterCrop, RandomCrop
 from input_pipeline.errors import DataError
@@ -16,7 +18,7 @@ WHOLE = RandomCrop(32, min_area=1, max_aspect=1, flip=False)
 def split(folders, tmp_path_factory):
     """Each example's label is its number, to tell them apart."""
     train = sources.locate(str(folders)).index(tmp_path_factory.mktemp("cache")).train
-    return Split.of_files(train.root, [name.decode() for name in train.files], range(len(train)))
+    return dataclasses.replace(train, labels=np.arange(len(train)))
 
 
 def training(split, slots, steps, seed=0, crop=None):
@@ -49,8 +51,8 @@ def test_a_batch_depends_only_on_the_seed_and_the_step(split):
 
 def test_a_host_reads_only_its_slots_and_its_padding_is_black(split, monkeypatch):
     ((images, labels),) = training(split, range(16), range(5, 6))
-    read, original = [], Split.read
-    monkeypatch.setattr(Split, "read", lambda s, wanted: read.extend(wanted) or original(s, wanted))
+    read, original = [], reading.read
+    monkeypatch.setattr(reading, "read", lambda s, wanted: read.extend(wanted) or original(s, wanted))
     ((own_images, own_labels),) = training(split, [[8, 9], [13, -1]], range(5, 6))
     assert own_labels.tolist() == [[labels[8], labels[9]], [labels[13], -1]]
     assert read == labels[[8, 9, 13]].tolist()
@@ -99,7 +101,30 @@ def test_images_are_decoded_by_content_with_the_right_colours(tmp_path, mode, ki
         assert np.abs(found - np.asarray(stored.convert("RGB"))).max() <= 2
 
 
-@pytest.mark.parametrize("keep", [0, 2, 700])
-def test_a_bad_image_is_named(tmp_path, keep):
-    with pytest.raises(DataError, match=f"Cannot decode {tmp_path}/image.JPEG"):
-        one_image(tmp_path, data.encoded(data.picture(0, size=(99, 99)))[:keep], WHOLE)
+def test_16_bit_grey_is_scaled_and_a_single_pixel_fills_the_crop(tmp_path):
+    deep = Image.fromarray(np.full((1, 1), 100 * 257, np.uint16))
+    assert np.unique(one_image(tmp_path, data.encoded(deep, "PNG"), RandomCrop(8))).tolist() == [100]
+
+
+@pytest.mark.parametrize("crop", [RandomCrop(24), CenterCrop(24, 28)])
+def test_a_photo_is_turned_upright_unless_that_is_switched_off(tmp_path, crop):
+    image = data.picture(0, size=(40, 60))
+    turned = image.transpose(Image.Transpose.ROTATE_90)
+    for upright, expected in ((True, image), (False, turned)):
+        found = one_image(tmp_path, data.sideways(image), dataclasses.replace(crop, upright=upright))
+        assert np.abs(found - one_image(tmp_path, data.encoded(expected, "PNG"), crop)).mean() < 4
+
+
+@pytest.mark.parametrize("content", data.bad_images(), ids=range(len(data.bad_images())))
+def test_a_bad_image_is_named(tmp_path, content):
+    with pytest.raises(DataError, match=f"Cannot use {tmp_path}/image.JPEG"):
+        one_image(tmp_path, content, WHOLE)
+
+
+def test_repeats_are_different_crops_of_one_image_and_lie_apart(split):
+    part = Part(np.arange(16), 16)
+    found = list(batches.training_batches(split, RandomCrop(16), part, 0, range(4), repeats=4))
+    images, labels = map(np.stack, zip(*found, strict=True))
+    assert (labels == np.tile(labels[:, :4], 4)).all()
+    assert len(np.unique(labels)) == 16
+    assert not np.array_equal(images[0, 0], images[0, 4])

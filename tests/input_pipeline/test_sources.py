@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from input_pipeline import sources
+from input_pipeline import reading, sources
 from input_pipeline.errors import DataError
 from input_pipeline.formats import folders as folder_format
 from tests.support import data
@@ -26,7 +26,7 @@ def built(folders, tmp_path_factory):
 
 
 def examples(split):
-    return sorted(zip(split.read(np.arange(len(split))), split.labels.tolist(), strict=True))
+    return sorted(zip(reading.read(split, np.arange(len(split))), split.labels.tolist(), strict=True))
 
 
 def test_folders_give_each_files_bytes_under_its_sorted_class(folders, index_of):
@@ -72,7 +72,7 @@ def test_a_class_that_validation_lacks_shifts_no_label_and_litter_is_no_class(sm
     [
         (lambda root: (root / "val/ant").rename(root / "val/asp"), "asp is not a class"),
         (lambda root: shutil.rmtree(root), "does not exist"),
-        (lambda root: (root / "train").rename(root / "pics"), "No dataset in .* holds pics, val"),
+        (lambda root: [path.unlink() for path in root.glob("*/*/*")], "No dataset .* train, val"),
     ],
 )
 def test_what_is_no_dataset_is_refused_with_what_was_found(small, index_of, spoil, message):

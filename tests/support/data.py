@@ -81,3 +81,35 @@ def write_tfds(folders, data_dir, name="built", file_format="tfrecord"):
         file_format=file_format,
     )
     return Path(builder.data_dir)
+
+
+def sideways(image, orientation=6):
+    """A JPEG as a camera stores it when it is held on its side."""
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return encoded(image.transpose(Image.Transpose.ROTATE_90), exif=exif, quality=98)
+
+
+def odd_images():
+    image = picture(7)
+    deep = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
+    return [
+        *(encoded(kind, "PNG") for kind in (image, image.convert("RGBA"), deep)),
+        *(encoded(kind) for kind in (image.convert("CMYK"), image.convert("L"), image.resize((1, 1)))),
+        sideways(image),
+        encoded(image) + b"what some phones append",
+    ]
+
+
+def bad_images():
+    """Empty, no image, cut short, too large, and two whose damage shows only in decoding."""
+    jpeg, png = (encoded(picture(8, size=(99, 99)), kind) for kind in ("JPEG", "PNG"))
+    frame, tables = jpeg.index(b"\xff\xc0") + 5, jpeg.index(b"\xff\xc4") + 4
+    return [
+        b"",
+        b"<html>404</html>",
+        jpeg[: len(jpeg) * 3 // 4],
+        jpeg[:frame] + b"\xf0\0\xf0\0" + jpeg[frame + 4 :],
+        jpeg[:tables] + b"\xff" * 17 + jpeg[tables + 17 :],
+        png[:200] + bytes(50) + png[250:],
+    ]

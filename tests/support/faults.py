@@ -87,16 +87,16 @@ def stall(moment, flag_file=os.devnull):
 
 
 def slow_index(seconds):
-    from input_pipeline.formats import folders
+    from input_pipeline import listing
 
-    original = folders.in_parallel
+    original = listing.in_parallel
 
     def slowly(*args):
         for result in original(*args):
             time.sleep(seconds)
             yield result
 
-    folders.in_parallel = slowly
+    listing.in_parallel = slowly
 
 
 def slow_devices(seconds):

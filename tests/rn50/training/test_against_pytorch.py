@@ -14,8 +14,9 @@ from input_pipeline.index import Split
 from rn50.config import Config
 from rn50.models import tuning
 from rn50.training.loss_scale import LossScale
-from rn50.training.recipe import Recipe, TrainState
+from rn50.training.recipe import Recipe
 from rn50.training.replicas import Replicas
+from rn50.training.state import TrainState
 from rn50.training.step import train_step
 from tests.support import data
 

@@ -1,10 +1,8 @@
 import numpy as np
-import optax
 import pytest
 
 from rn50.config import Config, OptimizerConfig
 from rn50.errors import InputError
-from rn50.training import optimizers
 from rn50.training.schedule import Schedule
 
 
@@ -28,20 +26,31 @@ def test_a_batch_larger_than_the_data_is_refused():
         Schedule.from_config(Config(), 100)
 
 
-@pytest.mark.parametrize("nesterov", [True, False])
-def test_sgd_is_pytorchs_with_no_decay_on_norms_and_biases(nesterov):
-    config = OptimizerConfig(momentum=0.9, nesterov=nesterov, weight_decay=0.1)
-    rng = np.random.default_rng(0)
-    params = {"kernel": rng.standard_normal((3, 2)), "scale": rng.standard_normal(2)}
-    expected, velocity, state = dict(params), dict.fromkeys(params, 0), None
-    for step in range(4):
-        optimizer = optimizers.build(config, rate=0.1 * (step + 1))
-        grads = {name: rng.standard_normal(value.shape) for name, value in params.items()}
-        updates, state = optimizer.update(grads, state or optimizer.init(params), params)
-        params = optax.apply_updates(params, updates)
-        for name, decay in (("kernel", 0.1), ("scale", 0)):
-            grad = grads[name] + decay * expected[name]
-            velocity[name] = 0.9 * velocity[name] + grad
-            direction = grad + 0.9 * velocity[name] if nesterov else velocity[name]
-            expected[name] = expected[name] - 0.1 * (step + 1) * direction
-            np.testing.assert_allclose(params[name], expected[name], atol=1e-5)
+STEPS = np.arange(100)  # 10 epochs of 10, with a warm-up of 2.
+PROGRESS = np.maximum(STEPS - 20, 0) / 80
+DECAYS = {
+    "cosine": 0.05 + 0.95 * (1 + np.cos(np.pi * PROGRESS)) / 2,
+    "linear": 0.05 + 0.95 * (1 - PROGRESS),
+    "polynomial": 0.05 + 0.95 * (1 - PROGRESS) ** 3,
+    "step": np.select([STEPS < 30, STEPS < 65], [1, 0.5], 0.25),
+    "exponential": np.maximum(0.5 ** ((STEPS - 20) / 15), 0.05),
+}
+
+
+@pytest.mark.parametrize("name", DECAYS)
+def test_each_schedule_follows_its_equation_over_epochs_of_a_chosen_size(name):
+    optimizer = OptimizerConfig(learning_rate=0.1, schedule=name, power=3, final_fraction=0.05)
+    optimizer.warmup_epochs, optimizer.warmup_start_fraction = 2, 0.1
+    optimizer.decay_epochs, optimizer.decay_every_epochs, optimizer.decay_factor = (3, 6.5), 1.5, 0.5
+    schedule = Schedule.from_config(Config(epochs=10, epoch_images=10_300, optimizer=optimizer), 10**6)
+    expected = 0.4 * np.where(STEPS < 20, 0.1 + 0.9 * STEPS / 20, DECAYS[name])
+    assert schedule.total_steps == 100
+    np.testing.assert_allclose(schedule.learning_rate(STEPS), expected, atol=1e-6)
+
+
+def test_early_sizes_share_their_part_of_the_run_wherever_it_resumes():
+    config = Config(steps=100, stop_at_step=90)
+    config.data.early_sizes = (128, 160)
+    stages = Schedule.from_config(config, 10**6).stages
+    assert list(stages(0)) == [(range(40), 128), (range(40, 80), 160), (range(80, 90), 224)]
+    assert list(stages(79)) == [(range(79, 80), 160), (range(80, 90), 224)]

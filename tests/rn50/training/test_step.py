@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from rn50.models import tuning
-from rn50.training.evaluation import eval_step, evaluate, label_ranks
+from rn50.training.evaluation import add_up, eval_step, label_ranks, to_record
 from rn50.training.layout import Layout
 from rn50.training.loss_scale import LossScale
 from rn50.training.recipe import Recipe
@@ -148,7 +148,7 @@ def test_the_loss_scale_doubles_after_2000_steady_steps_but_is_bounded():
 def test_evaluation_matches_numpy_and_counts_no_padding(rig):
     step = rig.replicas.reading(functools.partial(eval_step, rig.recipe))
     sums_of = functools.partial(step, rig.replicas.put(rig.initial))
-    record = evaluate(7, sums_of, [rig.batch(), rig.batch(), rig.batch(count=5)])
+    record = to_record(7, add_up(sums_of, [rig.batch(), rig.batch(), rig.batch(count=5)]))
 
     variables = {"params": rig.initial.params, "batch_stats": rig.initial.batch_stats}
     logits = jax.jit(functools.partial(rig.recipe.model.apply, train=False))(
@@ -158,7 +158,7 @@ def test_evaluation_matches_numpy_and_counts_no_padding(rig):
     scores, labels = log_softmax(logits)[seen], LABELS[seen]
     hits = np.argsort(-scores)[:, :5] == labels[:, None]
     expected = -scores[np.arange(37), labels].mean(), hits[:, 0].mean(), hits.any(1).mean()
-    assert record == pytest.approx((7, *expected, 37), rel=1e-5)
+    assert record[:5] == pytest.approx((7, *expected, 37), rel=1e-5)
 
 
 def test_equal_or_nan_logits_are_no_free_hit():

@@ -1,0 +1,13 @@
+"""The run of `rn50_8gpu` on two hosts of 8 GPUs.
+
+sbatch --nodes=2 --ntasks-per-node=8 --gres=gpu:8 scripts/train.sbatch --config=rn50_2node
+"""
+
+from rn50.config import Config
+
+
+def get_config() -> Config:
+    config = Config(platform="gpu", devices=8)
+    config.stall_timeout = 600  # Two hosts also wait for each other's storage.
+    config.data.exif_orientation = False
+    return config

@@ -1,0 +1,60 @@
+"""Small reads from a large file, through one small buffer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from input_pipeline.errors import DamagedFileError
+
+_WINDOW_BYTES = 2048
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+class Window:
+    """`place` is for the reader to set: it is the offset that a message about damage names."""
+
+    def __init__(self, descriptor: int = -1, content: bytes = b"") -> None:
+        """Over an open file, or over bytes that are at hand."""
+        self.size = os.fstat(descriptor).st_size if descriptor >= 0 else len(content)
+        self.place = 0
+        self._descriptor = descriptor
+        self._buffer, self._start = content, 0
+
+    def read(self, position: int, count: int) -> bytes:
+        start = position - self._start
+        if start < 0 or start + count > len(self._buffer):
+            if not 0 <= position <= self.size - count:
+                raise ValueError("it is cut short")
+            self._buffer = os.pread(self._descriptor, max(count, _WINDOW_BYTES), position)
+            self._start, start = position, 0
+            if count > len(self._buffer):
+                raise ValueError("it was cut short while it was being read")
+        return self._buffer[start : start + count]
+
+    def text(self, span: Span) -> bytes:
+        """A short field, such as a name."""
+        if span.length > 2**16:
+            raise ValueError("a name is far too long")
+        return self.read(span.start, span.length)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Window]:
+    with path.open("rb", buffering=0) as file:
+        if hasattr(os, "posix_fadvise"):  # Or the kernel would read ahead, through the images.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        window = Window(file.fileno())
+        try:
+            yield window
+        except ValueError as error:
+            raise DamagedFileError(path, window.place, error) from error

@@ -1,0 +1,136 @@
+"""One class map for both splits. It comes from the training split alone, so nothing can shift."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from input_pipeline import names
+from input_pipeline.errors import DataError
+from input_pipeline.formats import tfrecord
+from input_pipeline.index import Split
+from input_pipeline.labels import text
+from input_pipeline.listing import Listing, Scan, Tag
+
+_MAX_CLASSES = 100_000
+_NAME_FILES = ("synsets.txt", "synset_words.txt", "LOC_synset_mapping.txt", "classes.txt")
+
+
+class ClassMap:
+    """Synsets are sorted. Other names keep the order of their numbers, or else are sorted too."""
+
+    def __init__(self, train: Listing, scan: Scan) -> None:
+        self._train, self._scan = train, scan
+        _require_tags(train)
+        self._is_named = all(tag.name for tag in train.tags)
+        self._by_number = self._stored_names() if self._is_named else self._names_for_numbers()
+        found = [self._by_number[number] for number in sorted(self._by_number)]
+        if not found or all(map(names.SYNSET.fullmatch, found)):
+            found = sorted(set(found) or {str(tag.name) for tag in train.tags})
+        self.names = tuple(found)
+        self._labels = {name: label for label, name in enumerate(found)}
+
+    def label(self, listing: Listing) -> Split:
+        _require_tags(listing)
+        used = np.unique(listing.split.labels).tolist()
+        name_of = self._naming(listing, [listing.tags[position] for position in used])
+        labels = np.zeros(len(listing.tags), np.int32)
+        for position in used:
+            tag = listing.tags[position]
+            if (name := name_of(tag)) not in self._labels:
+                raise DataError(
+                    f"{tag.name or tag.number} is not a class in {self._train.origin}, but "
+                    f"{listing.origin} gives it to {_first_with(listing, position)}. "
+                    "Correct that label, or move those images away."
+                )
+            labels[position] = self._labels[name]
+        return dataclasses.replace(listing.split, labels=labels[listing.split.labels])
+
+    def _naming(self, listing: Listing, tags: list[Tag]) -> Callable[[Tag], str | None]:
+        if self._is_named and all(tag.name for tag in tags):
+            return lambda tag: tag.name
+        if any(tag.number is None for tag in tags):
+            if self._is_named or any(tag.name in self._labels for tag in tags):
+                return lambda tag: tag.name or str(tag.number)
+            raise DataError(
+                f"{self._train.origin} numbers its classes, and {listing.origin} names them. Put "
+                f"classes.txt in {self._scan.near[0]}, with a name a line in the numbers' order."
+            )
+        if all(name.isdecimal() for name in self.names) and not self._by_number:
+            by_number = {int(name): name for name in self.names}
+        elif self._by_number and (listing.format == self._train.format or not self._is_named):
+            by_number = self._by_number
+        else:
+            by_number = dict(enumerate(self.names, self._first_number(listing, tags)))
+        return lambda tag: by_number.get(tag.number or 0)
+
+    def _first_number(self, listing: Listing, tags: list[Tag]) -> int:
+        """For bare numbers that are to go with the training split's names."""
+        numbers, count = {tag.number for tag in tags}, len(self.names)
+        if 0 in numbers:
+            return 0
+        # ImageNet's devkit counts from 1 too, in an order of its own.
+        if count in numbers and not all(map(names.SYNSET.fullmatch, self.names)):
+            self._scan.notes.append(f"The labels in {listing.origin} count from 1.")
+            return 1
+        raise DataError(
+            f"{listing.origin} has labels from {min(filter(None, numbers))} to "
+            f"{max(filter(None, numbers))} for {count} classes, which does not tell how they are "
+            "numbered. Use class names, or count from 0 in the names' sorted order. For the "
+            "devkit's numbers, give the whole devkit."
+        )
+
+    def _stored_names(self) -> dict[int, str]:
+        by_number = {t.number: t.name for t in self._train.tags if t.number is not None and t.name}
+        if by_number and not len(set(by_number.values())) == len(by_number) == len(
+            self._train.tags
+        ):
+            raise DataError(
+                f"The class names and numbers in {self._train.origin} and its fellow shards "
+                "contradict each other. Keep only the shards of one dataset there."
+            )
+        return by_number
+
+    def _names_for_numbers(self) -> dict[int, str]:
+        train = self._train
+        numbers = set()
+        for position, tag in enumerate(train.tags):
+            if tag.number is None or not 0 <= tag.number < _MAX_CLASSES:
+                raise DataError(
+                    f"{_first_with(train, position)} has the label {tag.name or tag.number}, and "
+                    f"the others a number from 0 to {_MAX_CLASSES - 1:,}. "
+                    f"Correct it in {train.origin}."
+                )
+            numbers.add(tag.number)
+        first = int(numbers == set(range(1, len(numbers) + 1)))
+        if first:
+            self._scan.notes.append(f"The labels in {train.origin} count from 1.")
+        elif min(numbers) and train.format == tfrecord.FORMAT:
+            raise DataError(
+                f"{train.origin} has labels from {min(numbers)} to {max(numbers)} with gaps, and "
+                "no synsets, so they may count from 0 or from 1. Write image/class/synset too."
+            )
+        count = max(numbers) + 1 - first
+        return dict(enumerate(self._listed_names(count) or map(str, range(count)), first))
+
+    def _listed_names(self, count: int) -> list[str] | None:
+        for folder in self._scan.near:
+            self._scan.stamp(folder)
+            for path in (folder / name for name in _NAME_FILES if (folder / name).is_file()):
+                lines = [line for _, line in text.lines_of(self._scan.stamp(path).read_bytes())]
+                found = [synset[0] if (synset := names.SYNSET.match(x)) else x for x in lines]
+                if len(set(found)) == len(found) == count:
+                    self._scan.notes.append(f"The class names are from {path}.")
+                    return found
+                self._scan.notes.append(f"{path} is not used: it does not list {count} classes.")
+        return None
+
+
+def _require_tags(listing: Listing) -> None:
+    if Tag() in listing.tags:
+        example = _first_with(listing, listing.tags.index(Tag()))
+        raise DataError(f"{example} has no label. Give it one in {listing.origin}.")
+
+
+def _first_with(listing: Listing, position: int) -> str:
+    return listing.split.name(int((listing.split.labels == position).argmax()))

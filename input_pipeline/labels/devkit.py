@@ -1,0 +1,61 @@
+"""ImageNet's devkit. Its ground truth numbers the classes from 1, in the order of `meta.mat`."""
+
+import io
+import re
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from input_pipeline.errors import DataError
+from input_pipeline.labels import text
+from input_pipeline.listing import Tag
+
+TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+
+_META = "meta.mat"
+_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})")
+_MAX_BYTES = 2**24
+
+
+def is_devkit(path: Path) -> bool:
+    """The archive, the folder that it unpacks to, or the ground truth beside its `meta.mat`."""
+    if path.name == TRUTH:
+        return path.with_name(_META).is_file()
+    return "devkit_t12" in path.name or (path / "data" / TRUTH).is_file()
+
+
+def tags_for(images: Sequence[str], path: Path) -> list[Tag] | None:
+    numbers = [int(found[1]) for image in images if (found := _IMAGE.search(image))]
+    if len(numbers) < len(images):
+        return None
+    import scipy.io
+
+    try:
+        truth, meta = _read(path)
+        table = scipy.io.loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        synsets = {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in table}
+        tags = {n: Tag(synsets[int(line)]) for n, (_, line) in enumerate(text.lines_of(truth), 1)}
+    except Exception as error:  # Neither SciPy nor tarfile keeps to a few kinds.
+        raise DataError(
+            f"{path} is not a whole devkit, with data/{_META} and data/{TRUTH} "
+            f"({type(error).__name__}: {error}). Download ILSVRC2012_devkit_t12.tar.gz again."
+        ) from error
+    if unknown := [number for number in numbers if number not in tags]:
+        raise DataError(
+            f"{path} labels {len(tags):,} images, and there is one numbered {unknown[0]}. "
+            "Download ILSVRC2012_devkit_t12.tar.gz again."
+        )
+    return [tags[number] for number in numbers]
+
+
+def _read(path: Path) -> tuple[bytes, bytes]:
+    if path.is_dir() or path.name == TRUTH:
+        folder = path / "data" if path.is_dir() else path.parent
+        return (folder / TRUTH).read_bytes(), (folder / _META).read_bytes()
+    found = {}
+    with tarfile.open(path) as archive:  # Into memory: nothing is extracted.
+        for member in archive:
+            name = member.name.rpartition("/")[2]
+            if name in (TRUTH, _META) and (file := archive.extractfile(member)):
+                found[name] = file.read(_MAX_BYTES)
+    return found[TRUTH], found[_META]

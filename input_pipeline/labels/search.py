@@ -1,0 +1,108 @@
+"""Finds the labels of images that lie loose, in no class folder."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from input_pipeline import names
+from input_pipeline.containers.window import Span
+from input_pipeline.errors import DataError
+from input_pipeline.labels import devkit, text
+from input_pipeline.listing import Listing, Scan, Tag
+
+_SUFFIXES = (".csv", ".tsv", ".txt")
+_MAX_BYTES = 2**28
+_MAX_UNNAMED = 20  # More text files than this in one folder are captions or notes.
+
+
+class Candidate(NamedTuple):
+    """A file that may hold the labels. It is `span` of `archive`, if it lies in one."""
+
+    path: Path
+    archive: Path | None = None
+    span: Span | None = None
+
+    def tags_for(self, images: Sequence[str]) -> list[Tag] | None:
+        if self.archive and self.span:
+            with self.archive.open("rb") as file:
+                file.seek(self.span.start)
+                return text.tags_for(images, file.read(self.span.length), self.path)
+        if devkit.is_devkit(self.path):
+            return devkit.tags_for(images, self.path)
+        with self.path.open("rb") as file:
+            return text.tags_for(images, file.read(_MAX_BYTES), self.path)
+
+
+def may_hold_labels(name: str, size: int) -> bool:
+    return name.lower().endswith(_SUFFIXES) and size <= _MAX_BYTES
+
+
+def tag_loose_images(
+    listing: Listing, images: Sequence[str], scan: Scan, inside: Sequence[Candidate] = ()
+) -> Listing:
+    """`images` are the paths of the listing's examples. `inside` are files of their archive."""
+    if not images:
+        return listing
+    candidates = (
+        [Candidate(scan.stamp(scan.label_file))] if scan.label_file else _near(scan, inside)
+    )
+    found: dict[Path, list[Tag]] = {}
+    problems = []
+    for candidate in candidates:
+        try:
+            if tags := candidate.tags_for(images):
+                found[candidate.path] = tags
+        except DataError as error:
+            problems.append(error)
+    # Names leave no doubt about the numbering. And Kaggle's val.txt numbers images, not classes.
+    found = {path: tags for path, tags in found.items() if tags[0].name} or (
+        {} if problems else found
+    )
+    if found:
+        (path, tags), *others = found.items()
+        if differing := [other for other, theirs in others if theirs != tags]:
+            raise DataError(
+                f"{path} and {differing[0]} give {listing.origin} different labels. "
+                "Choose one with data.validation_labels, or move the other away."
+            )
+        scan.notes.append(f"The {scan.role} labels are from {path}.")
+        return listing.tagged(tags, path)
+    if problems:
+        raise problems[0]
+    in_names = [names.SYNSET.search(image) for image in images]
+    if all(in_names) and not scan.label_file:
+        return listing.tagged((Tag(synset[0]) for synset in in_names if synset), listing.origin)
+    raise DataError(_no_labels(listing.origin, images, scan))
+
+
+def _near(scan: Scan, inside: Sequence[Candidate]) -> Iterator[Candidate]:
+    for folder in scan.near:
+        paths = [
+            Path(e.path) for e in names.entries(scan.stamp(folder)) if not names.is_image(e.name)
+        ]
+        texts = [p for p in paths if p.is_file() and may_hold_labels(p.name, p.stat().st_size)]
+        kits = [path for path in paths if "devkit" in path.name and devkit.is_devkit(path)]
+        for path in texts + kits:
+            role = names.role_of(path.name)
+            unnamed = role is None and (len(texts) <= _MAX_UNNAMED or path in kits)
+            # A lone folder may be either split.
+            if role == scan.role or unnamed or (role and scan.is_alone):
+                yield Candidate(scan.stamp(path))
+    yield from (
+        candidate for candidate in inside if names.role_of(candidate.path.name) == scan.role
+    )
+
+
+def _no_labels(origin: Path, images: Sequence[str], scan: Scan) -> str:
+    example = images[0].rpartition("/")[2]
+    if scan.label_file and scan.label_file.name != devkit.TRUTH:
+        return (
+            f"{scan.label_file} names none of the images in {origin}. "
+            f"Each line should be a name and a class, such as: {example},n01440764"
+        )
+    return (
+        f"{origin} holds {len(images):,} images in no class folder, and no label file for them is "
+        "beside it. Put one there, or name it with data.validation_labels: Kaggle's "
+        "LOC_val_solution.csv, ILSVRC2012_devkit_t12.tar.gz, or lines such as "
+        f"`{example} <class>`. (The devkit's ground truth needs its meta.mat.)"
+    )

@@ -1,0 +1,133 @@
+"""What a format makes of one split: its examples, and what each says of its class."""
+
+import array
+import dataclasses
+import re
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.index import MAX_RECORD_BYTES, Split, Stamp, Storage
+from input_pipeline.parallel import Progress, in_parallel, no_progress
+
+_Result = TypeVar("_Result")
+
+
+class Tag(NamedTuple):
+    """A class as it is stored: by name, by number, or both. `labels.classes` makes it a label."""
+
+    name: str | None = None
+    number: int | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        return cls(number=int(text)) if re.fullmatch(r"-?[0-9]{1,18}", text) else cls(text or None)
+
+
+class Table:
+    """The examples of one file, while it is being scanned."""
+
+    def __init__(self) -> None:
+        self.tags: dict[Tag, int] = {}
+        self.count = 0
+        self._values = array.array("q")
+
+    def add(self, offset: int, length: int, tag: Tag, *details: int) -> None:
+        if length > MAX_RECORD_BYTES:
+            raise ValueError(
+                f"a record has {length:,} bytes, over the limit of {MAX_RECORD_BYTES:,}"
+            )
+        self._values.extend((offset, length, self.tags.setdefault(tag, len(self.tags)), *details))
+        self.count += 1
+
+    def rows(self, numbers: dict[Tag, int]) -> np.ndarray:
+        """As `Split.of_rows` takes them. `numbers` is the whole split's, and gains new tags."""
+        rows = np.array(self._values).reshape(self.count, -1)
+        own = np.array([numbers.setdefault(tag, len(numbers)) for tag in self.tags])
+        rows[:, 2] = own[rows[:, 2]]
+        return rows
+
+
+class Listing(NamedTuple):
+    """Until it is labelled, the labels of `split` are positions in `tags`."""
+
+    format: str
+    split: Split
+    tags: Sequence[Tag]
+    origin: Path  # Where the tags were read, for messages.
+
+    @classmethod
+    def of_tables(
+        cls, format: str, storage: Storage, paths: Sequence[Path], tables: Sequence[Table]
+    ) -> Self:
+        """From files of one folder."""
+        numbers: dict[Tag, int] = {}
+        rows = [table.rows(numbers) for table in tables if table.count] or [np.zeros((0, 3))]
+        files, counts = [path.name for path in paths], [table.count for table in tables]
+        split = Split.of_rows(paths[0].parent, storage, files, counts, np.concatenate(rows))
+        return cls(format, split, list(numbers), paths[0])
+
+    def tagged(self, tags: Iterable[Tag], origin: Path) -> "Listing":
+        """With a new tag for each example."""
+        numbers: dict[Tag, int] = {}
+        labels = np.array([numbers.setdefault(tag, len(numbers)) for tag in tags], np.int32)
+        split = dataclasses.replace(self.split, labels=labels)
+        return Listing(self.format, split, list(numbers), origin)
+
+    def named(self, classes: Sequence[str]) -> "Listing":
+        """With the names that its dataset states for the numbers from 0, whether used or not."""
+        numbers = np.array(
+            [-1 if tag.number is None else tag.number for tag in self.tags], np.int64
+        )
+        labels = numbers[self.split.labels]
+        if (wrong := (labels < 0) | (labels >= len(classes))).any():
+            example = int(wrong.argmax())
+            raise DataError(
+                f"{self.split.name(example)} has the label {labels[example]}, outside 0 to "
+                f"{len(classes) - 1}. Write {self.origin} again, with a label for every image."
+            )
+        distinct: dict[str, Tag] = {}
+        for number, name in enumerate(classes):  # ImageNet has two classes called crane.
+            name = f"{name} ({number})" if name in distinct or not name else name
+            distinct[name] = Tag(name, number)
+        split = dataclasses.replace(self.split, labels=labels.astype(np.int32))
+        return self._replace(split=split, tags=list(distinct.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """What a format is told of the split that it scans, and where it records what it relied on."""
+
+    role: str
+    is_certain: bool = True  # If not, the files may well hold only the other split.
+    is_alone: bool = False  # Whether the dataset has no other split.
+    near: Sequence[Path] = ()  # Folders that may hold label files, the nearest first.
+    label_file: Path | None = None  # One that the user has named.
+    scratch: Path | None = None  # For copies of what has no random access. Only `prepare` has it.
+    progress: Progress = no_progress
+    stamps: list[Stamp] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def stamp(self, path: Path) -> Path:
+        """Call it before reading `path`, so that a change meanwhile makes the index stale."""
+        self.stamps.append(Stamp.of(path))
+        return path
+
+    def each(self, work: Callable[[Path], _Result], paths: Sequence[Path]) -> list[_Result]:
+        title = f"Indexing the {self.role} split"
+        return list(in_parallel(lambda path: work(self.stamp(path)), paths, title, self.progress))
+
+    def copy(self, source: Path, name: str, write: Callable[[IO[bytes]], None]) -> Path:
+        """Has `write` make a file from `source`, unless an earlier start has finished that."""
+        assert self.scratch is not None
+        folder = self.scratch / uuid.uuid5(uuid.NAMESPACE_URL, ascii(source.parent)).hex
+        if not (folder / name).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with (partial := folder / f"{name}.partial").open("wb") as file:
+                write(file)
+            partial.replace(folder / name)
+        return folder / name

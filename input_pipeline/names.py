@@ -1,0 +1,58 @@
+"""What the names of files and folders say: which split, an image, a synset, or litter."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+TRAIN, VALIDATION = "train", "validation"
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .png .bmp .gif .ppm .pgm .tif .tiff .webp".split())  # noqa: SIM905
+SYNSET = re.compile(r"(?<![A-Za-z0-9])n\d{8}(?!\d)")
+ROLE_WORD = re.compile(r"(?<![a-z])(?:(train|training)|val|valid|validation)(?![a-z])", re.I)
+
+_LITTER = ("__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "__pycache__")
+_PEEKED_ENTRIES = 200
+
+
+def role_of(name: str, *, exactly: bool = False) -> str | None:
+    """`TRAIN` for `Train`, and unless `exactly` for `ilsvrc12_train_lmdb` too."""
+    words = [ROLE_WORD.fullmatch(name)] if exactly else list(ROLE_WORD.finditer(name))
+    roles = {TRAIN if word[1] else VALIDATION for word in words if word}
+    return roles.pop() if len(roles) == 1 else None
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries without system litter, in an order that no file system changes."""
+    with os.scandir(folder) as found:
+        return sorted((e for e in found if not is_litter(e.name)), key=lambda entry: entry.name)
+
+
+def peek(folder: Path) -> list[os.DirEntry[str]]:
+    """Some of them, which is quick however many there are. A forbidden folder has none."""
+    try:
+        with os.scandir(folder) as found:
+            kept = (entry for entry in found if not is_litter(entry.name))
+            return list(itertools.islice(kept, _PEEKED_ENTRIES))
+    except PermissionError:
+        return []
+
+
+def subfolders(folder: Path) -> Iterator[Path]:
+    """Those among `peek`. An image's name is not asked for its type: a link costs a `stat`."""
+    return (Path(e.path) for e in peek(folder) if not is_image(e.name) and e.is_dir())
+
+
+def holds_images(folder: Path, depth: int = 0) -> bool:
+    """Whether a quick look finds an image in it, or up to `depth` folders down."""
+    if any(is_image(entry.name) for entry in peek(folder)):
+        return True
+    return depth > 0 and any(holds_images(below, depth - 1) for below in subfolders(folder))

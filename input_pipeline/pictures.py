@@ -1,0 +1,144 @@
+"""An image file's bytes: what they are, going by content and never by name, and their pixels."""
+
+import contextlib
+import enum
+import io
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from input_pipeline.errors import BadImageError
+
+MAX_PIXELS = 150_000_000
+
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")  # None of them runs a program.
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
+_JPEG_SCAN, _JPEG_EXIF = 0xDA, 0xE1
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
+_PLAIN_PNGS = (b"\x08\x00", b"\x08\x02")  # 8 bits, grey or RGB.
+_TURNED, _TRANSPOSED = range(2, 9), range(5, 9)  # EXIF orientations.
+
+
+class Decoder(enum.IntEnum):
+    """TensorFlow's two are quick. Anything unusual is left to Pillow."""
+
+    JPEG = 0
+    PNG = 1
+    PILLOW = 2
+
+
+class Picture(NamedTuple):
+    content: bytes
+    decoder: Decoder
+    height: int
+    width: int
+
+
+def look(content: bytes | BadImageError, upright: bool) -> Picture:
+    """Reads only the header. With `upright`, the size is that after EXIF's orientation."""
+    if isinstance(content, BadImageError):
+        raise content
+    picture = _plain_jpeg(content, upright) or _plain_png(content)
+    if picture is None:
+        with opened(content) as image:
+            width, height = image.size
+            # Pillow turns a TIFF by itself, and reports the turned size.
+            if upright and image.format != "TIFF" and orientation(image) in _TRANSPOSED:
+                width, height = height, width
+        picture = Picture(content, Decoder.PILLOW, height, width)
+    _require_size(picture.height, picture.width)
+    return picture
+
+
+def decode(content: bytes, upright: bool) -> np.ndarray:
+    """Rows of RGB pixels. As in PyTorch, transparency is dropped."""
+    with opened(content) as image:
+        return np.asarray(to_rgb(ImageOps.exif_transpose(image) if upright else image))
+
+
+@contextlib.contextmanager
+def opened(content: bytes) -> Iterator[Image.Image]:
+    """Any failure to decode inside the block becomes a `BadImageError`."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            _require_size(image.height, image.width)
+            yield image
+    except Image.UnidentifiedImageError as error:
+        raise BadImageError("it is not an image" if content else "it is empty") from error
+    except Image.DecompressionBombError as error:
+        raise BadImageError(f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+    except (BadImageError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders fail in a dozen ways.
+        raise BadImageError("it is cut short or damaged") from error
+
+
+def orientation(image: Image.Image) -> int:
+    return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "P":  # It may have transparency, which only converts by way of RGBA.
+        image = image.convert("RGBA")
+    return image.convert("RGB")
+
+
+def encode(image: Image.Image, kind: str, **options: object) -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def _require_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise BadImageError(f"it is {width} x {height}, and the limit is {MAX_PIXELS:,} pixels")
+
+
+def _plain_jpeg(content: bytes, upright: bool) -> Picture | None:
+    """An 8-bit JPEG that has its end, and needs no turning."""
+    if not content.startswith(_JPEG_START):
+        return None
+    position = len(_JPEG_START)
+    while position + 9 <= len(content) and content[position] == 0xFF:
+        marker = content[position + 1]
+        end = position + 2 + int.from_bytes(content[position + 2 : position + 4])
+        if marker in _JPEG_FRAMES:
+            if content.rfind(_JPEG_END, end) < 0:
+                # A crop from the top would decode, and the damage would show only now and then.
+                with opened(content) as image:
+                    image.load()
+                return None
+            height = int.from_bytes(content[position + 5 : position + 7])
+            width = int.from_bytes(content[position + 7 : position + 9])
+            plain = content[position + 4] == 8 and height and width
+            return Picture(content, Decoder.JPEG, height, width) if plain else None
+        if marker in (_JPEG_SCAN, 0xFF):
+            break
+        if upright and marker == _JPEG_EXIF and _turns(content[position + 4 : end]):
+            break
+        position = end
+    return None
+
+
+def _turns(segment: bytes) -> bool:
+    exif = Image.Exif()
+    with contextlib.suppress(Exception):  # Damaged metadata does not spoil an image.
+        exif.load(segment)
+        return exif.get(ExifTags.Base.Orientation) in _TURNED
+    return False
+
+
+def _plain_png(content: bytes) -> Picture | None:
+    whole = content.startswith(_PNG_START) and content.endswith(_PNG_END)
+    if not whole or content[24:26] not in _PLAIN_PNGS or b"eXIf" in content:
+        return None
+    width, height = int.from_bytes(content[16:20]), int.from_bytes(content[20:24])
+    return Picture(content, Decoder.PNG, height, width)
+
+
+BLANK = look(encode(Image.new("RGB", (1, 1)), "PNG"), upright=False)

@@ -1,0 +1,230 @@
+"""Writes any dataset as a shuffled TFDS dataset, in steps that survive an interruption.
+
+The output has a folder called `unfinished` for as long as it is no dataset. That holds the plan,
+a receipt for each shard that is whole, and plain copies of any compressed source.
+"""
+
+import contextlib
+import fcntl
+import functools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from input_pipeline import pictures, reading, sampling
+from input_pipeline.containers import records
+from input_pipeline.discovery import UNFINISHED
+from input_pipeline.errors import BadImageError, DataError
+from input_pipeline.formats import tfds
+from input_pipeline.index import Index, Split, Stamp
+from input_pipeline.names import TRAIN, VALIDATION
+from input_pipeline.parallel import Progress, in_parallel, no_progress
+from input_pipeline.sources import Source, naming_unreadable_files
+
+RECEIPT_FILE = "rn50.json"
+
+_FORMAT_VERSION = 1
+_DATASET = "images"
+_SHARD_IMAGES = 1024
+
+
+class Shrink(NamedTuple):
+    short_side: int
+    quality: int = 90
+
+
+class _Shard(NamedTuple):
+    role: str
+    name: str
+    split: Split
+    examples: NDArray[np.int64]
+
+
+def prepare(
+    source: Source,
+    output: Path,
+    shrink: Shrink | None = None,
+    cores: int = 1,
+    progress: Progress = no_progress,
+) -> dict[str, Any]:
+    """Returns the receipt: the counts, and each bad image that was left out, with the reason."""
+    if source.holds(output):
+        raise DataError(f"{output} is inside the data, where rn50 never writes. Choose another.")
+    places = filter(None, (source.train, source.validation))
+    with naming_unreadable_files():
+        plan = {
+            "format_version": _FORMAT_VERSION,
+            "source": [Stamp.of(path) for place in places for path in place.paths],
+            "shrink": shrink,
+        }
+        plan = json.loads(json.dumps(plan))
+        if finished := _finished(output, plan):
+            return finished
+        with _working_in(output, plan) as work:
+            index = source.index(None, progress, scratch=work / "copies")
+            shards = _deal(index, source.is_only_validation)
+            write = functools.partial(_write_shard, output, shrink)
+            receipts = list(in_parallel(write, shards, "Writing shards", progress, cores))
+            counts = _write_metadata(output, index, shards, receipts)
+            bad = {name: reason for receipt in receipts for name, reason in receipt["bad"].items()}
+            receipt = plan | {"classes": len(index.classes), "splits": counts, "bad": bad}
+            _write_json(output / RECEIPT_FILE, receipt)
+    return receipt
+
+
+def _finished(output: Path, plan: dict[str, Any]) -> dict[str, Any] | None:
+    """Refuses an output that holds anything but this very work."""
+    for path in (output / UNFINISHED / "plan.json", output / RECEIPT_FILE):
+        if stored := _read_json(path):
+            if not plan.items() <= stored.items():
+                raise DataError(
+                    f"{output} was prepared from other data, or with other options. "
+                    "Delete it, or choose another --output."
+                )
+            return stored if path.name == RECEIPT_FILE else None
+    if output.exists() and (not output.is_dir() or set(os.listdir(output)) - {UNFINISHED}):
+        raise DataError(f"{output} is not an empty folder. Choose another --output.")
+    return None
+
+
+@contextlib.contextmanager
+def _working_in(output: Path, plan: dict[str, Any]) -> Iterator[Path]:
+    work, is_new = output / UNFINISHED, not output.exists()
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"Another rn50 prepare is writing {output}. Wait for it.") from None
+        except OSError:
+            pass  # This file system has no locks.
+        _write_json(work / "plan.json", plan)
+        try:
+            yield work
+        except DataError:
+            if not any(output.glob(f"{_DATASET}-*")):  # The source needs mending, so start afresh.
+                shutil.rmtree(output if is_new else work, ignore_errors=True)
+            raise
+        (work / "plan.json").unlink()
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _deal(index: Index, is_only_validation: bool) -> list[_Shard]:
+    splits = {
+        VALIDATION: index.validation,
+        VALIDATION if is_only_validation else TRAIN: index.train,
+    }
+    shards = []
+    for role, split in splits.items():
+        if count := math.ceil(len(split) / _SHARD_IMAGES):
+            parts = np.array_split(sampling.epoch_order(0, 0, len(split)), count)
+            name = f"{_DATASET}-{role}.tfrecord-{{:05}}-of-{count:05}"
+            shards += [_Shard(role, name.format(n), split, part) for n, part in enumerate(parts)]
+    return shards
+
+
+def _write_shard(output: Path, shrink: Shrink | None, shard: _Shard) -> dict[str, Any]:
+    target, partial = output / shard.name, output / UNFINISHED / shard.name
+    names = [shard.split.name(example) for example in shard.examples[[0, -1]]]
+    receipt_file = output / UNFINISHED / f"{shard.name}.json"
+    if (receipt := _read_json(receipt_file)) and target.exists():
+        if receipt["ends"] != names or receipt["count"] + len(receipt["bad"]) != len(
+            shard.examples
+        ):
+            raise DataError(f"The data has changed since {output} was begun. Delete that folder.")
+        return receipt
+    receipt = {"ends": names, "count": 0, "bad": {}}
+    with partial.open("wb") as file:
+        for chunk in reading.chunks(shard.examples):
+            for example, content in zip(chunk, reading.read(shard.split, chunk), strict=True):
+                try:
+                    image = _converted(content, shrink)
+                except BadImageError as error:
+                    receipt["bad"][shard.split.name(example)] = str(error)
+                    continue
+                file.write(records.framed(_example(image, shard.split.labels[example])))
+                receipt["count"] += 1
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(target)
+    _write_json(receipt_file, receipt)
+    return receipt
+
+
+def _converted(content: bytes | BadImageError, shrink: Shrink | None) -> bytes:
+    """A JPEG or a PNG, which TFDS can decode. Whatever needs no change keeps its bytes."""
+    picture = pictures.look(content, upright=False)
+    scale = shrink.short_side / min(picture.height, picture.width) if shrink else 1
+    with pictures.opened(picture.content) as image:
+        if scale >= 1 and image.format in ("JPEG", "PNG"):
+            return picture.content
+        exif = Image.Exif()  # Whether to turn an image stays the config's choice.
+        if image.format != "TIFF" and (orientation := pictures.orientation(image)) != 1:
+            exif[ExifTags.Base.Orientation] = orientation
+        kept = {"exif": exif} if exif else {}
+        if shrink is None or scale >= 1:
+            return pictures.encode(pictures.to_rgb(image), "PNG", **kept)
+        size = round(image.width * scale), round(image.height * scale)
+        image.draft(None, (2 * size[0], 2 * size[1]))  # A large JPEG decodes at a reduced scale.
+        small = pictures.to_rgb(image).resize(size, Image.Resampling.BICUBIC)
+        return pictures.encode(small, "JPEG", quality=shrink.quality, **kept)
+
+
+def _example(image: bytes, label: int) -> bytes:
+    example = tf.train.Example()
+    example.features.feature["image"].bytes_list.value.append(image)
+    example.features.feature["label"].int64_list.value.append(label)
+    return bytes(example.SerializeToString(deterministic=True))
+
+
+def _write_metadata(
+    output: Path, index: Index, shards: list[_Shard], receipts: list[dict[str, Any]]
+) -> dict[str, int]:
+    library = tfds.library()
+    splits = []
+    for role in sorted({shard.role for shard in shards}):
+        own = [pair for pair in zip(shards, receipts, strict=True) if pair[0].role == role]
+        lengths = [receipt["count"] for _, receipt in own]
+        if not sum(lengths):
+            name, reason = next(iter(own[0][1]["bad"].items()))
+            raise DataError(f"Every {role} image is bad, such as {name}: {reason}. Check the data.")
+        size = sum((output / shard.name).stat().st_size for shard, _ in own)
+        splits.append(library.core.SplitInfo(role, shard_lengths=lengths, num_bytes=size))
+    # TFDS keeps a class name on each line of a file, in UTF-8.
+    classes = [
+        os.fsencode(" ".join(n.split())).decode(errors="backslashreplace") for n in index.classes
+    ]
+    features = {
+        "image": library.features.Image(),
+        "label": library.features.ClassLabel(names=classes),
+    }
+    library.folder_dataset.write_metadata(
+        data_dir=output,
+        features=library.features.FeaturesDict(features),
+        split_infos=splits,
+        supervised_keys=("image", "label"),
+        check_data=False,
+    )
+    return {split.name: sum(split.shard_lengths) for split in splits}
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return None
+
+
+def _write_json(path: Path, record: dict[str, Any]) -> None:
+    partial = path.with_name(f".{path.name}")
+    partial.write_text(json.dumps(record, indent=2) + "\n")
+    partial.replace(path)

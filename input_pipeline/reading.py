@@ -1,0 +1,114 @@
+"""The one reader: from examples of a split to the bytes of their image files."""
+
+import errno
+import functools
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from input_pipeline.containers import records
+from input_pipeline.errors import BadImageError, DataError
+from input_pipeline.index import MAX_RECORD_BYTES, WHOLE_FILE, Split, Storage
+
+PARALLEL_CHUNKS = 8  # How many calls of `read` a pipeline has under way.
+CHUNK_SIZE = 64
+
+_THREADS = 128
+_PATIENCE_SECONDS, _QUICK_READ_SECONDS = 2e-3, 2e-4
+# These say something of one file. Any other error is the storage's, and may pass.
+_FILE_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ESPIPE, errno.ENXIO)
+
+
+def read(split: Split, examples: NDArray[np.int64]) -> list[bytes | BadImageError]:
+    """Safe to call from many threads.
+
+    From memory or a quick disk, reading in turn costs least. Once the storage shows itself slow,
+    the rest of the reads are issued at once.
+    """
+    columns = (split.offsets, split.lengths, split.details)
+    rows = examples.tolist(), split.paths(examples), *(c[examples].tolist() for c in columns)
+    read_one = functools.partial(_read_example, split)
+    pending = zip(*rows, strict=True)
+    contents, deadline = [], time.perf_counter() + _PATIENCE_SECONDS
+    for row in pending:
+        contents.append(read_one(row))
+        if time.perf_counter() > (deadline := deadline + _QUICK_READ_SECONDS):
+            return [*contents, *_pool().map(read_one, pending)]
+    return contents
+
+
+def chunks(examples: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    """Pieces of the size that one call of `read` should fetch."""
+    return np.array_split(examples, max(1, -(-len(examples) // CHUNK_SIZE)))
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS)
+
+
+def _read_example(split: Split, row: tuple[Any, ...]) -> bytes | BadImageError:
+    example, path, offset, length, details = row
+    try:
+        if split.storage == Storage.ARRAY_RECORD:
+            return _as_image_file(split.storage, _read_array_record(path, offset), details)
+        return _as_image_file(split.storage, _read_range(path, offset, length), details)
+    except BadImageError as error:
+        return error
+    except OSError as error:
+        if length == WHOLE_FILE and error.errno in _FILE_ERRORS:
+            return BadImageError(f"it cannot be read ({error.strerror})")
+        raise DataError(
+            f"Cannot read {split.name(example)}: {error.strerror}. "
+            "Restore the file or the storage, then run the same command."
+        ) from error
+
+
+def _read_range(path: bytes, offset: int, length: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block.
+    try:
+        if length == WHOLE_FILE:
+            length = os.fstat(descriptor).st_size
+            if length > MAX_RECORD_BYTES:
+                raise BadImageError(
+                    f"it has {length:,} bytes, over the limit of {MAX_RECORD_BYTES:,}"
+                )
+        return os.pread(descriptor, length, offset)
+    finally:
+        os.close(descriptor)
+
+
+def _read_array_record(path: bytes, number: int) -> bytes:
+    try:
+        return bytes(_array_record(path).read([number])[0])
+    except (RuntimeError, IndexError) as error:
+        raise OSError(errno.EIO, str(error).partition("\n")[0]) from error
+
+
+@functools.lru_cache(512)  # Half of the usual limit on open files.
+def _array_record(path: bytes) -> Any:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    return ArrayRecordReader(os.fsdecode(path), "readahead_buffer_size:0,max_parallelism:0")
+
+
+def _as_image_file(storage: Storage, content: bytes, details: list[int]) -> bytes:
+    if storage == Storage.FILE:
+        return content
+    if storage in (Storage.TFRECORD, Storage.ARRAY_RECORD):
+        if storage == Storage.TFRECORD and not records.is_intact_tfrecord(content):
+            raise BadImageError("its record fails its checksum")
+        start, length = details
+        return content[start : start + length]
+    height, width, channels = details
+    pixels = np.frombuffer(content, np.uint8)
+    if pixels.size != height * width * channels:
+        raise BadImageError("it is cut short")
+    if storage == Storage.BGR_PLANES:
+        pixels = pixels.reshape(channels, height * width).T
+    header = f"P{5 if channels == 1 else 6} {width} {height} 255\n"  # A PGM or PPM file.
+    return header.encode() + pixels.reshape(-1, channels)[:, ::-1].tobytes()

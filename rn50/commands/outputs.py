@@ -1,0 +1,28 @@
+"""The one file that a command is asked to write."""
+
+import os
+from pathlib import Path
+
+from rn50 import files
+from rn50.errors import InputError
+
+
+def checked(typed: str, suffix: str) -> Path:
+    """Before the work. The suffix keeps a slip from overwriting an image or a config."""
+    path = Path(typed).expanduser().absolute()
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"{path} is to be a {suffix} file. Give a name that ends so.")
+    existing = next(folder for folder in path.parents if os.path.lexists(folder))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write {path}: {existing} is no folder that you may write in.")
+    return path
+
+
+def write(path: Path, content: str | bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(path, content)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Make room, or choose another place."
+        ) from error

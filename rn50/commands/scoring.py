@@ -1,0 +1,119 @@
+"""The work of `rn50 eval`."""
+
+import dataclasses
+import functools
+import json
+import logging
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from input_pipeline import sources
+from input_pipeline.index import Index, Split
+from rn50 import files, text
+from rn50.cluster import devices as device_choice
+from rn50.cluster import host, startup
+from rn50.cluster.peers import Peers
+from rn50.commands import datasets, inference, job
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.reporting import reporter
+from rn50.reporting.records import EvalRecord, to_row
+from rn50.training import evaluation
+from rn50.training.layout import Layout
+from rn50.training.pace import supervised
+from rn50.training.replicas import Replicas
+from rn50.training.state import Batch
+from rn50.weights import classes
+from rn50.weights.trained import Weights
+
+_log = logging.getLogger(__name__)
+
+
+class Result(NamedTuple):
+    record: EvalRecord
+    by_class: list[files.Json]
+
+
+def score(weights: Weights, config: Config, source: sources.Source, peers: Peers) -> Result:
+    job.require_same_setup(config, peers)
+    devices = device_choice.choose(config, peers)
+    index = datasets.scan(source, peers)
+    for note in index.notes:
+        _log.info(note)
+    split = _relabelled(_split_to_score(index, weights), index, weights)
+    peers.require_same({"The data": index.fingerprint(), "The number of devices": devices.count})
+    count = devices.count * peers.count
+    recipe = inference.recipe_for(
+        weights, config, len(split), devices.platform, devices.precision, count
+    )
+    slots = Layout(recipe.config.batch_size, 1, peers.count, devices.count).slots(peers.process)
+    dataset = datasets.Dataset(recipe.config, dataclasses.replace(index, validation=split))
+    batches = datasets.HostBatches(dataset, slots, host.cores_for_task(devices.tasks_on_host))
+
+    local_devices, _ = startup.connect(devices, config.network, recipe.parameter_count, peers)
+    replicas = Replicas(recipe.state_shapes.variables, local_devices)
+    step = replicas.reading(
+        lambda variables, batch: [evaluation.sums_for(recipe, variables, batch)]
+    )
+    packed = replicas.put(weights.variables if peers.is_leader else None)
+
+    def shown() -> Iterator[Batch]:
+        total = math.ceil(len(split) / recipe.config.batch_size)
+        on_devices = supervised(replicas.prefetch(batches.evaluation()), "evaluating", peers, set())
+        with datasets.showing_progress(None, peers) as progress:
+            for done, (batch, _) in enumerate(on_devices, 1):
+                yield batch
+                progress("Evaluating", done, total)
+
+    sums = evaluation.add_up(functools.partial(step, packed), shown())
+    for bad in batches.bad_images():
+        _log.warning(f"Not counting {bad.name}: {bad.reason}.")
+    by_class = [
+        {"class": name, "name": classes.readable(name), "count": round(images)}
+        | {"top1": top1 / images, "top5": top5 / images}
+        for name, (_, top1, top5, images) in zip(weights.classes, sums[0].T.tolist(), strict=True)
+        if images
+    ]
+    return Result(evaluation.to_record(weights.step, sums), by_class)
+
+
+def show(result: Result, per_class: bool, as_json: bool) -> None:
+    if as_json:
+        extra = {"per_class": result.by_class} if per_class else {}
+        return print(json.dumps(to_row(result.record) | extra))
+    if per_class:
+        print("  top-1   top-5  images  class")
+        for row in result.by_class:
+            name = " ".join(dict.fromkeys([row["class"], row["name"]]))
+            print(
+                f"{row['top1']:>7.1%} {row['top5']:>7.1%} {row['count']:>7,}  {text.inline(name)}"
+            )
+    return print(reporter.describe(result.record))
+
+
+def _split_to_score(index: Index, weights: Weights) -> Split:
+    if len(index.validation):
+        return index.validation
+    if run := weights._run:  # On the very data that they were trained on, what was held out.
+        keys = (run["config"][f"data.holdout_{key}"] for key in ("fraction", "seed"))
+        divided = sources.with_holdout(index, *keys)
+        if divided.fingerprint() == run["data"]["fingerprint"]:
+            _log.info("The run trained on this data, so only the images that it held out count.")
+            return divided.validation
+    return index.train
+
+
+def _relabelled(split: Split, index: Index, weights: Weights) -> Split:
+    places = classes.match(index.classes, weights.classes)
+    used = np.unique(split.labels).tolist()
+    if unknown := [index.classes[label] for label in used if places[label] is None]:
+        raise InputError(
+            f"{weights.origin} has no class {unknown[0]} ({len(unknown):,} of the data's classes "
+            f"are unknown to it). Its own are called {', '.join(weights.classes[:3])} and so on. "
+            "Rename the classes to match, or fine-tune with --config=finetune."
+        )
+    labels = np.array([-1 if place is None else place for place in places], np.int32)
+    return dataclasses.replace(split, labels=labels[split.labels])

@@ -1,0 +1,87 @@
+"""What is done to a group on the device, in torchvision's order and with its distributions.
+
+Choosing is kept apart from doing, so that each operation can be checked for fixed parameters.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, random
+
+from rn50.config import AugmentConfig
+from rn50.training import trivial_augment
+from rn50.training.recipe import Recipe
+from rn50.training.state import Batch
+
+_ERASED_AREA = (0.02, 0.33)
+_ERASED_ASPECT = (0.3, 3.3)
+_ATTEMPTS = 10
+
+
+def inputs(recipe: Recipe, group: Batch, key: Array) -> tuple[Array, Array]:
+    """The network's input, and for each image the share of each class in it."""
+    config, images = recipe.config.augment, group.images
+    count, size = images.shape[:2]
+    trivial_key, erase_key, mix_key = random.split(key, 3)
+    if config.trivial:
+        choices = jax.vmap(trivial_augment.choose)(random.split(trivial_key, count))
+        images = jax.vmap(trivial_augment.apply)(images, *choices)
+    images = recipe.normalize(images)
+    targets = jax.nn.one_hot(group.labels, recipe.classes)
+    if config.erase_probability:
+        choose = functools.partial(choose_erased, size, config.erase_probability)
+        images = jax.vmap(erase)(images, jax.vmap(choose)(random.split(erase_key, count)))
+    if config.mixup_alpha or config.cutmix_alpha:
+        images, targets = mix(images, targets, *choose_mix(config, size, mix_key))
+    return images, targets
+
+
+def choose_erased(size: int, probability: float, key: Array) -> Array:
+    """A box of (top, left, bottom, right), which is empty for an image that is left alone."""
+    chance, area, aspect, corner = random.split(key, 4)
+    area = size**2 * random.uniform(area, (_ATTEMPTS,), float, *_ERASED_AREA)
+    aspect = jnp.exp(random.uniform(aspect, (_ATTEMPTS,), float, *map(math.log, _ERASED_ASPECT)))
+    attempts = jnp.rint(jnp.sqrt(jnp.stack([area * aspect, area / aspect], axis=1))).astype(int)
+    fits = (attempts < size).all(axis=1)
+    extent = attempts[fits.argmax()] * (fits.any() & random.bernoulli(chance, probability))
+    start = random.randint(corner, (2,), 0, size - extent + 1)
+    return jnp.concatenate([start, start + extent])
+
+
+def erase(image: Array, box: Array) -> Array:
+    return jnp.where(_inside(box, image), 0, image)
+
+
+def choose_mix(config: AugmentConfig, size: int, key: Array) -> tuple[Array, Array]:
+    """The arguments of `mix`. With both kinds switched on, a group gets either at even odds."""
+    which, blend, cut, centre = random.split(key, 4)
+    own, box = jnp.float32(1), jnp.zeros(4, int)
+    if config.mixup_alpha:
+        own = random.beta(blend, config.mixup_alpha, config.mixup_alpha)
+    if config.cutmix_alpha:
+        kept = random.beta(cut, config.cutmix_alpha, config.cutmix_alpha)
+        half = (size * jnp.sqrt(1 - kept) / 2).astype(int)
+        middle = random.randint(centre, (2,), 0, size)
+        box = jnp.clip(jnp.concatenate([middle - half, middle + half]), 0, size)
+    if config.mixup_alpha and config.cutmix_alpha:
+        blends = random.bernoulli(which)
+        own, box = jnp.where(blends, own, 1), jnp.where(blends, 0, box)
+    return own, box
+
+
+def mix(images: Array, targets: Array, own: Array, box: Array) -> tuple[Array, Array]:
+    """Each image keeps the share `own` of itself, and in `box` none. The one before it fills in."""
+    kept = jnp.where(_inside(box, images[0]), 0, own)
+
+    def blend(values: Array, share: Array) -> Array:
+        return (share * values + (1 - share) * jnp.roll(values, 1, axis=0)).astype(values.dtype)
+
+    return blend(images, kept), blend(targets, kept.mean())
+
+
+def _inside(box: Array, image: Array) -> Array:
+    top, left, bottom, right = box
+    rows, columns = jnp.arange(image.shape[0])[:, None, None], jnp.arange(image.shape[1])[:, None]
+    return (top <= rows) & (rows < bottom) & (left <= columns) & (columns < right)

@@ -1,0 +1,126 @@
+"""Builds the network that a config names or supplies, and refuses one that cannot work."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.models.inception import InceptionResNetV2
+from rn50.models.resnet import ARCHITECTURES, ResNet
+from rn50.models.tuning import Tuning
+
+COLLECTIONS = ("params", "batch_stats")
+HEAD = "head"
+
+_ALL_BUT_HEAD = "backbone"
+
+
+def build(config: Config, classes: int, tuning: Tuning) -> nn.Module:
+    model, data = config.model, config.data
+    sizes = {"data.train_size": data.train_size, "data.eval_size": data.eval_size}
+    sizes |= {"data.early_sizes": min(data.early_sizes)} if data.early_sizes else {}
+    if config.loss:
+        _try_loss(config, classes)
+    if model.module:
+        return _users_own(config, classes, sizes)
+
+    shared: dict[str, Any] = {
+        "classes": classes,
+        "norm_momentum": model.norm_momentum,
+        "blur_pool": model.blur_pool,
+        "frozen": functools.partial(is_frozen, model.freeze),
+        "tuning": tuning,
+    }
+    if model.name in ARCHITECTURES:
+        architecture = ARCHITECTURES[model.name]
+        return ResNet(architecture, zero_init_residual=model.zero_init_residual, **shared)
+    for key, size in sizes.items():
+        if size < InceptionResNetV2.LEAST_SIZE:
+            raise InputError(
+                f"{key}={size} is too small for {model.name}. "
+                f"Use {InceptionResNetV2.LEAST_SIZE} or more; it is meant for 299."
+            )
+    return InceptionResNetV2(**shared)
+
+
+def is_frozen(freeze: str | None, layer: str) -> bool:
+    """`stage1` stands for `stage1_block1` and its like."""
+    return any(
+        f"{layer}_".startswith(f"{name}_") or (name == _ALL_BUT_HEAD and layer != HEAD)
+        for name in _names(freeze)
+    )
+
+
+def require_freezable(freeze: str | None, layers: Sequence[str]) -> None:
+    for name in _names(freeze):
+        if not any(is_frozen(name, layer) for layer in layers):
+            choices = ", ".join(dict.fromkeys(layer.partition("_")[0] for layer in layers))
+            raise InputError(
+                f"model.freeze names {name}, and the network has no such layer. "
+                f"Use {_ALL_BUT_HEAD}, or some of {choices}."
+            )
+    if all(is_frozen(freeze, layer) for layer in layers):
+        raise InputError(f"model.freeze={freeze} leaves nothing to train. Leave out a layer.")
+
+
+def _names(freeze: str | None) -> list[str]:
+    return (freeze or "").replace(",", " ").split()
+
+
+def _users_own(config: Config, classes: int, sizes: dict[str, int]) -> nn.Module:
+    """It is traced at each size, so that a mistake shows now and not at the first evaluation."""
+    assert config.model.module is not None
+    shapes = set()
+    for key, size in sizes.items():
+        try:
+            model = config.model.module(classes)
+            images = jax.ShapeDtypeStruct((2, size, size, 3), jnp.float32)
+            program, (logits, variables) = jax.make_jaxpr(
+                lambda x: model.init_with_output(jax.random.key(0), x, train=False),  # noqa: B023
+                return_shape=True,
+            )(images)
+        except Exception as error:  # It is the user's own program, and can fail in any way.
+            raise InputError(
+                f"model.module fails at {key}={size}, with {_summary(error)}. Either that size is "
+                "too small for it, or module(classes) is no Flax module of (images, train)."
+            ) from error
+        made = (variable.aval for equation in program.eqns for variable in equation.outvars)
+        if any(len(getattr(array, "shape", ())) == 4 and not array.size for array in made):
+            raise InputError(
+                f"{key}={size} is too small for model.module, which is left no pixels."
+            )
+        if getattr(logits, "shape", None) != (2, classes):
+            raise InputError(f"model.module must return (images, {classes}) logits, not {logits}.")
+        if "params" not in variables or not set(variables) <= set(COLLECTIONS):
+            raise InputError(
+                f"model.module has the collections {', '.join(variables) or '(none)'}. "
+                "Give it params, and at most batch_stats besides."
+            )
+        shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(variables)))
+        if len(shapes) > 1:
+            raise InputError(
+                f"model.module has other weights at {key}={size} than at data.train_size. "
+                "Make the sizes equal, or average over the pixels before its last layer."
+            )
+    return model
+
+
+def _try_loss(config: Config, classes: int) -> None:
+    assert config.loss is not None
+    rows = jax.ShapeDtypeStruct((2, classes), jnp.float32)
+    try:
+        found = jax.eval_shape(config.loss, rows, rows)
+    except Exception as error:  # As above.
+        raise InputError(f"loss(logits, targets) fails with {_summary(error)}. Mend it.") from error
+    if getattr(found, "shape", None) != (2,):
+        raise InputError(f"loss must return one number for each image, and for 2 it gave {found}.")
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"[:300]

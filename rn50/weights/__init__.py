@@ -1,0 +1,1 @@
+"""Trained weights in and out: run folders, safetensors files and the Hugging Face hub."""

@@ -1,0 +1,54 @@
+"""Downloads a model's weights and their description from the Hugging Face hub."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rn50 import paths
+from rn50.errors import InputError
+from rn50.weights.tensor_files import DESCRIPTIONS, FILE
+
+PREFIX = "hf:"
+
+
+@contextlib.contextmanager
+def downloaded(repository: str) -> Iterator[Path]:
+    """The path of the weights. What is in the cache needs no network."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()
+    with contextlib.ExitStack() as stack:
+        cache = paths.cache_dir("hub") if os.environ.get("RN50_CACHE") else None
+        if not _can_write(cache or Path(huggingface_hub.constants.HF_HUB_CACHE)):
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        def fetch(name: str) -> Path:
+            return Path(huggingface_hub.hf_hub_download(repository, name, cache_dir=cache))
+
+        try:
+            path = fetch(FILE)
+            if b'"pretrained_cfg"' not in fetch(DESCRIPTIONS[0]).read_bytes():
+                fetch(DESCRIPTIONS[1])
+        except errors.RemoteEntryNotFoundError as error:
+            raise InputError(
+                f"{PREFIX}{repository} lacks {FILE} or the JSON files that describe it. "
+                "Download its weights yourself, and give that file."
+            ) from error
+        except Exception as error:  # The hub's client and its HTTP library have dozens.
+            reason = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+            raise InputError(
+                f"Cannot get {PREFIX}{repository}: {reason}. Check the name, which is OWNER/NAME. "
+                "On a node without the internet, first run rn50 export on one that has it."
+            ) from error
+        yield path
+
+
+def _can_write(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK)

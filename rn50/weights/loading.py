@@ -1,0 +1,78 @@
+"""From what a user typed to weights."""
+
+import os
+import re
+from pathlib import Path
+
+from rn50 import files, settings
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.reporting import metrics
+from rn50.reporting.records import Scores
+from rn50.training.checkpoints import Checkpoints
+from rn50.weights import hub, tensor_files
+from rn50.weights.trained import KEYS, Weights
+
+FORMS = "RUN, RUN:latest or RUN:STEP (each may end in :ema), FILE.safetensors, or hf:OWNER/NAME"
+
+_OF_A_RUN = re.compile(r"(.*?)(?::(best|latest|[0-9]+))?(?::(ema|raw))?", re.DOTALL)
+
+
+def load(typed: str) -> Weights:
+    """A run folder alone means its best checkpoint, or its latest if none has been evaluated."""
+    try:
+        if typed.startswith(hub.PREFIX):
+            with hub.downloaded(typed.removeprefix(hub.PREFIX)) as path:
+                return tensor_files.read(path, typed)
+        return _load_local(typed)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or typed}: {error.strerror or error}. Check your access."
+        ) from error
+
+
+def _load_local(typed: str) -> Weights:
+    parts = _OF_A_RUN.fullmatch(typed)
+    assert parts is not None
+    whole = os.path.exists(os.path.expanduser(typed))
+    name, choice, kind = (typed, None, None) if whole else parts.groups()
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if not path.exists():
+        raise InputError(f"There are no weights at {path}. Give {FORMS}.")
+    if path.parent.name == files.CHECKPOINTS and path.name.isdecimal() and path.is_dir():
+        path, choice = path.parents[1], path.name
+    if files.saved_steps(path):
+        return _from_run(path, choice, ema=kind == "ema")
+    if path.is_dir() and not (path / tensor_files.FILE).is_file():
+        if pickles := sorted(p for p in path.iterdir() if p.suffix in (".pth", ".pt", ".bin")):
+            raise tensor_files.refusing_pickle(pickles[0])
+        raise InputError(f"{path} holds no checkpoint, and no {tensor_files.FILE}. Give {FORMS}.")
+    if choice or kind:
+        raise InputError(f"{path} is no run folder, and holds one set of weights. Give it alone.")
+    return tensor_files.read(path / tensor_files.FILE if path.is_dir() else path, name)
+
+
+def _from_run(folder: Path, choice: str | None, ema: bool) -> Weights:
+    steps = files.saved_steps(folder)
+    best = Scores(row for row in metrics.read_rows(folder) if row["step"] in steps).best(ema)
+    step = int(choice) if choice and choice.isdecimal() else steps[-1]
+    if best and choice in (None, "best"):
+        step = best[0]
+    if step not in steps:
+        raise InputError(f"{folder} has no checkpoint {step}. It has {', '.join(map(str, steps))}.")
+    state, about = Checkpoints(folder).load(step)
+    if ema and "ema" not in state:
+        raise InputError(f"{folder} was trained without ema.decay. Leave out :ema.")
+    if choice == "best" and not best:
+        raise InputError(f"No checkpoint in {folder} has been evaluated yet. Use {folder}:latest.")
+    chosen = state["ema"] if ema else state
+    variables = {"params": chosen["params"], "batch_stats": chosen.get("batch_stats", {})}
+    config = settings.to_dict(Config()) | about["config"]
+    return Weights(
+        f"{folder}:{step}{':ema' * ema}",
+        variables,
+        tuple(about["classes"]),
+        {key: config[key] for key in KEYS},
+        step,
+        files.read_json(folder / files.CONFIG),
+    )

@@ -1,0 +1,76 @@
+"""Weights, with all that it takes to use them."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import flax.linen as nn
+from flax import traverse_util
+
+from rn50 import files, settings
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.models import tuning
+from rn50.training import networks
+from rn50.training.state import Tree
+
+# What a network cannot do without, and then how it was evaluated.
+NETWORK_KEYS = ("model.name", "model.blur_pool", "data.mean", "data.std")
+KEYS = (
+    *NETWORK_KEYS,
+    *("model.module", "data.train_size", "data.eval_size", "data.eval_crop_fraction"),
+    *("data.eval_interpolation", "data.eval_flip", "data.exif_orientation"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """`variables` are Flax's, as NumPy arrays. `settings` are config keys with their values."""
+
+    origin: str
+    variables: Tree
+    classes: tuple[str, ...]
+    settings: dict[str, Any]
+    step: int = 0
+    _run: files.Json | None = None  # The `config.json` of the run that they are from.
+    _counters: dict[str, Any] = dataclasses.field(default_factory=dict)  # PyTorch's, per norm.
+
+    @property
+    def model(self) -> nn.Module:
+        """`model.apply(variables, images, train=False)` gives logits for normalised NHWC images."""
+        return networks.build(configured(self), len(self.classes), tuning.PLAIN)
+
+
+def configured(
+    weights: Weights, config: Config | None = None, kept: Collection[str] = ()
+) -> Config:
+    """The config, changed to suit the weights in all but the `kept` keys."""
+    config = config or Config()
+    require_module(weights, config)
+    settings.update(config, {k: v for k, v in weights.settings.items() if k not in kept})
+    return config
+
+
+def require_module(weights: Weights, config: Config) -> None:
+    if (name := weights.settings.get("model.module")) and not config.model.module:
+        raise InputError(
+            f"{weights.origin} is of the network {name}, whose code is in the run's config file. "
+            "Give that file as the config."
+        )
+
+
+def require_fit(found: Tree, wanted: Tree, origin: str, network: str) -> None:
+    """Names the first tensor that is missing, left over or of another shape."""
+    have, want = (
+        {path: tuple(leaf.shape) for path, leaf in traverse_util.flatten_dict(tree).items()}
+        for tree in (found, wanted)
+    )
+    wrong = [path for path in want | have if have.get(path) != want.get(path)]
+    if wrong:
+        there, here = (shapes.get(wrong[0], "absent") for shapes in (have, want))
+        raise InputError(
+            f"{origin} does not fit {network}: {'/'.join(wrong[0])} is {there} there, and "
+            f"should be {here}"
+            + (f" ({len(wrong) - 1} more tensors differ)" if len(wrong) > 1 else "")
+            + ". Use weights of that network, or leave model.name to the weights."
+        )

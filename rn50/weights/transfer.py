@@ -1,0 +1,56 @@
+"""`init_from`: a run that starts from trained weights."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from rn50 import files, settings
+from rn50.cluster.peers import Peers
+from rn50.config import Config
+from rn50.training.networks import HEAD
+from rn50.training.recipe import Recipe
+from rn50.training.state import Tree
+from rn50.weights import classes, loading, trained
+from rn50.weights.trained import NETWORK_KEYS, Weights
+
+_log = logging.getLogger(__name__)
+
+
+def adopt(config: Config, kept: Collection[str], folder: Path, peers: Peers) -> Weights | None:
+    """Gives the config the weights' network and normalisation, in all but the `kept` keys.
+
+    The leader gets the weights, unless the run has a checkpoint: that needs them no longer.
+    """
+    weights, theirs = None, {}
+    peers.phase("loading init_from", compiling=True)  # It may be a long download.
+    if peers.is_leader and config.init_from:
+        if files.saved_steps(folder):
+            theirs = (files.read_json(folder / files.CONFIG) or {}).get("config", {})
+        else:
+            weights = loading.load(config.init_from)
+            trained.require_module(weights, config)
+            theirs = weights.settings
+    adopted = {key: theirs[key] for key in NETWORK_KEYS if key in theirs and key not in kept}
+    settings.update(config, peers.from_leader("init_from", adopted))
+    return weights
+
+
+def first_variables(weights: Weights, recipe: Recipe, names: list[str]) -> Tree:
+    """The head is kept, for just the classes in `names`, if it knows them all."""
+    params = dict(weights.variables["params"])
+    places = classes.match(names, weights.classes)
+    wanted = recipe.state_shapes.variables
+    keeps_head = None not in places and not (
+        names[0].isdecimal() and weights.classes != tuple(names)
+    )
+    if HEAD in params and keeps_head:
+        params[HEAD] = {name: array[..., places] for name, array in params[HEAD].items()}
+    elif HEAD in params:
+        del params[HEAD]
+        wanted = wanted | {"params": {k: v for k, v in wanted["params"].items() if k != HEAD}}
+    variables = weights.variables | {"params": params}
+    network = "model.module" if recipe.config.model.module else recipe.config.model.name
+    trained.require_fit(variables, wanted, weights.origin, network)
+    head = "its own head" if keeps_head else f"a new head for {len(names):,} classes"
+    _log.info(f"Starting from {weights.origin}, with {head}.")
+    return variables

@@ -1,0 +1,187 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from input_pipeline import batches, sources
+from input_pipeline.crops import CenterCrop, RandomCrop
+from input_pipeline.errors import DataError
+from tests.support import data, jobs, layouts
+from tests.support.layouts import SYNSETS, TRAIN, VAL, assert_is_the_dataset, index_of, put
+
+
+def views(split):
+    """What the network is given, by label and then by brightness."""
+    part = batches.Part(np.arange(len(split)), len(split))
+    ((images, labels),) = batches.evaluation_batches(split, CenterCrop(16, 16), part)
+    order = np.lexsort((images.mean((1, 2, 3)), labels))
+    return images[order].astype(int), labels[order].tolist()
+
+
+@pytest.fixture(scope="module")
+def expected_views(tmp_path_factory):
+    return views(index_of(layouts.write("folders", tmp_path_factory.mktemp("plain"))).validation)
+
+
+@pytest.mark.parametrize("layout", layouts.IN_PLACE)
+def test_every_layout_gives_the_same_classes_labels_and_pixels(layout, tmp_path, expected_views):
+    path = layouts.write(layout, tmp_path / "data")
+    before = jobs.snapshot(tmp_path / "data")
+    for _ in ("scanned", "cached"):
+        assert_is_the_dataset(index := index_of(path, cache=tmp_path / "cache"))
+    images, labels = views(index.validation)
+    assert labels == expected_views[1]
+    assert np.abs(images - expected_views[0]).max() <= 1
+    part = batches.Part(np.arange(18), 18)
+    ((_, labels),) = batches.training_batches(index.train, RandomCrop(8), part, 0, range(1))
+    assert sorted(labels) == sorted(example.label for example in TRAIN)
+    assert jobs.snapshot(tmp_path / "data") == before
+
+
+def test_the_six_shared_samples_agree_colour_order_included():
+    root = data.needs_shared("layouts")
+    expected, samples = index_of(root / "folders"), sorted(root.iterdir())
+    assert (len(samples), len(expected.train), len(expected.validation)) == (6, 12, 6)
+    for index in map(index_of, samples):
+        assert index.classes == expected.classes
+        assert layouts.contents(index.train) == layouts.contents(expected.train)
+        assert layouts.contents(index.validation) == layouts.contents(expected.validation)
+
+
+@pytest.mark.parametrize("level", ["ILSVRC", "ILSVRC/Data", "ILSVRC/Data/CLS-LOC"])
+def test_kaggles_tree_is_found_from_any_level(level, tmp_path):
+    assert_is_the_dataset(index_of(layouts.write("Kaggle", tmp_path) / level))
+
+
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [
+        (("Caffe2, raw", "ilsvrc12_train_lmdb"), ("OFRecord", "validation")),
+        (("official archives", "ILSVRC2012_img_train.tar"), ("Kaggle", "ILSVRC/Data/CLS-LOC/val")),
+        (("folders", "train"), ("Caffe, encoded", "ilsvrc12_val_lmdb")),
+        (("TFRecord", ""), ("official archives", "ILSVRC2012_img_val.tar")),
+    ],
+)
+def test_the_splits_may_lie_apart_in_different_formats(train, validation, tmp_path):
+    paths = (layouts.write(kind, tmp_path / kind) / below for kind, below in (train, validation))
+    assert_is_the_dataset(index_of(*paths))
+
+
+def test_the_content_tells_the_format_whatever_the_name(tmp_path):
+    layouts.tfrecord(tmp_path)
+    for shard in list(tmp_path.iterdir()):
+        shard.rename(f"{shard}.tar")
+    assert index_of(tmp_path).format == "tfrecord"
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    for name, example in zip(("bus", "train", "val_d_isere"), TRAIN, strict=False):
+        put(tmp_path / name / example.name, example.content)
+    assert index_of(tmp_path).classes == ("bus", "train", "val_d_isere")
+
+
+def test_without_a_validation_split_a_seeded_share_of_each_class_is_held_out(folders):
+    whole = index_of(folders / "train")
+    index = sources.with_holdout(whole, 0.2, seed=0)
+    assert np.bincount(index.validation.labels).tolist() == [5, 5, 5]
+    names = [[s.name(n) for n in range(len(s))] for s in (index.train, index.validation, whole.train)]
+    assert sorted(names[0] + names[1]) == sorted(names[2])
+    assert "15 images are held out: 20% of each class" in index.notes[0]
+    again, other = (sources.with_holdout(whole, 0.2, seed).fingerprint() for seed in (0, 1))
+    assert index.fingerprint() == again != other
+
+
+def test_a_large_lmdb_with_small_values_comes_back_in_key_order(tmp_path):
+    values = [layouts.message((4, b"%d" % n), (5, n % 7), (7, 1)) for n in range(60_000)]
+    layouts.database(tmp_path / "db", ((f"{n:08}_x", value) for n, value in enumerate(values)))
+    assert index_of(tmp_path / "db").train.labels.tolist() == [n % 7 for n in range(60_000)]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_bare_tfrecord_labels_count_from_0_or_are_converted(first, tmp_path):
+    layouts.tfrecord(tmp_path, synsets=False, first=first)
+    assert_is_the_dataset(index_of(tmp_path), ("0", "1", "2"))
+
+
+def _half_prepared(root):
+    layouts.write("TFDS", root)
+    (root / "built/1.0.0/dataset_info.json").unlink()
+    (root / "built/1.0.0").rename(root / "built/incomplete.A1B2_1.0.0")
+
+
+def _flat_with(name, content):
+    def write(root):
+        layouts.class_folders(root / "train", TRAIN)
+        layouts.flat(root / "val")
+        put(root / name, content)
+
+    return write
+
+
+def _then(layout, spoil):
+    return lambda root: spoil(layouts.write(layout, root))
+
+
+DEVKIT_LIST = "".join(f"{e.name} {layouts.DEVKIT_NUMBERS[e.label]}\n" for e in VAL)
+REFUSALS = {
+    "no label file": (_flat_with("notes.txt", "Nothing"), "6 images in no class folder.*LOC_val"),
+    "half a devkit": (
+        _flat_with(layouts.devkit_files()[1][0].rpartition("/")[2], layouts.devkit_files()[1][1]),
+        "ground truth needs its meta.mat",
+    ),
+    "the devkit's numbers": (_flat_with("val.txt", DEVKIT_LIST), "from 1 to 3.*the whole devkit"),
+    "an unknown class": (
+        _flat_with("val.txt", "".join(f"{e.name} n09999999\n" for e in VAL)),
+        "n09999999 is not a class",
+    ),
+    "labels with gaps": (
+        lambda root: layouts.tfrecord(root, synsets=False, spacing=2),
+        "may count from 0 or from 1",
+    ),
+    "a missing shard": (
+        _then("TFRecord", lambda root: (root / "train-00001-of-00002").unlink()),
+        "1 of the 2 shards.*lacks number 1",
+    ),
+    "an empty shard": (
+        _then("WebDataset", lambda root: put(root / "imagenet-train-000000.tar", b"")),
+        "imagenet-train-000000.tar is damaged at byte 0",
+    ),
+    "half extracted": (
+        _then("folders", lambda root: put(root / "train/n09999999.tar", layouts.tar([]))),
+        "half extracted",
+    ),
+    "an empty validation folder": (
+        _then("folders", lambda root: (shutil.rmtree(root / "val"), os.mkdir(root / "val"))),
+        "val, which holds nothing",
+    ),
+    "two validation folders": (
+        _then("folders", lambda root: shutil.copytree(root / "val", root / "valid")),
+        "holds both val and valid",
+    ),
+    "two datasets": (
+        lambda root: [layouts.folders(root / name) for name in "ab"],
+        "several datasets",
+    ),
+    "Theano-MPI's batches": (
+        lambda root: put(root / "train_hkl_b256_b_128/0000.hkl", b"\x89HDF\r\n\x1a\n"),
+        r"Theano-MPI's \.hkl batches.*made from",
+    ),
+    "half-prepared TFDS": (_half_prepared, "half-prepared TFDS dataset"),
+    "Parquet": (layouts.parquet, r"Parquet.*\n  rn50 prepare --data=\S+ --output=DIR"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_what_cannot_be_used_is_refused_with_what_was_found(case, tmp_path):
+    write, message = REFUSALS[case]
+    write(tmp_path)
+    with pytest.raises(DataError, match=message):
+        index_of(tmp_path)
+
+
+def test_a_changed_label_file_makes_the_index_stale(tmp_path):
+    root = layouts.write("flat, with Caffe's list", tmp_path / "data")
+    index_of(root, cache=tmp_path / "cache")
+    put(root / "val.txt", "".join(f"{e.name} {SYNSETS[1]}\n" for e in VAL))
+    assert index_of(root, cache=tmp_path / "cache").validation.labels.tolist() == [1] * 6

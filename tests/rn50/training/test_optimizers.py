@@ -1,0 +1,81 @@
+"""Each rule against its equations, in NumPy and float64."""
+
+import numpy as np
+import optax
+import pytest
+from numpy.linalg import norm
+
+from rn50.config import OptimizerConfig
+from rn50.training import optimizers
+
+MOMENTUM, BETA2, EPSILON = 0.9, 0.8, 0.01
+
+
+def sgd(kept, w, g, rate, decay, **_):
+    kept["v"] = MOMENTUM * kept["v"] + g + decay * w
+    return w - rate * kept["v"]
+
+
+def nesterov(kept, w, g, rate, decay, **_):
+    kept["v"] = MOMENTUM * kept["v"] + g + decay * w
+    return w - rate * (g + decay * w + MOMENTUM * kept["v"])
+
+
+def lars(kept, w, g, rate, decay, **_):
+    adapts = w.ndim > 1 and norm(w) and norm(g)
+    trust = 0.001 * norm(w) / (norm(g) + decay * norm(w)) if adapts else 1
+    kept["v"] = MOMENTUM * kept["v"] - rate * trust * (g + decay * w)
+    return w + kept["v"]
+
+
+def _adam(kept, g, step):
+    kept["v"] = MOMENTUM * kept["v"] + (1 - MOMENTUM) * g
+    kept["s"] = BETA2 * kept["s"] + (1 - BETA2) * g**2
+    return kept["v"] / (1 - MOMENTUM**step) / (np.sqrt(kept["s"] / (1 - BETA2**step)) + EPSILON)
+
+
+def adamw(kept, w, g, rate, decay, step):
+    return w - rate * (_adam(kept, g, step) + decay * w)
+
+
+def lamb(kept, w, g, rate, decay, step):
+    direction = _adam(kept, g, step) + decay * w
+    return w - rate * direction * (norm(w) / norm(direction) if w.ndim > 1 and norm(w) else 1)
+
+
+def rmsprop(kept, w, g, rate, decay, **_):
+    kept["s"] = BETA2 * kept["s"] + (1 - BETA2) * (g + decay * w) ** 2
+    kept["v"] = MOMENTUM * kept["v"] + (g + decay * w) / (np.sqrt(kept["s"]) + EPSILON)
+    return w - rate * kept["v"]
+
+
+@pytest.mark.parametrize(
+    ("equations", "settings"),
+    [
+        (nesterov, {"name": "sgd"}),
+        (sgd, {"nesterov": False}),
+        (sgd, {"nesterov": False, "decay_norms": True}),
+        (sgd, {"nesterov": False, "clip_norm": 3.5}),
+        (lars, {}),
+        (lamb, {}),
+        (adamw, {}),
+        (rmsprop, {}),
+    ],
+)
+def test_five_steps_follow_the_equations(equations, settings):
+    settings = {"name": equations.__name__, "beta2": BETA2, "epsilon": EPSILON} | settings
+    config = OptimizerConfig(momentum=MOMENTUM, weight_decay=0.1, **settings)
+    rng = np.random.default_rng(0)
+    params = {"kernel": rng.normal(size=(3, 2)), "zero": np.zeros((2, 2)), "scale": rng.normal(size=2)}
+    expected, state = dict(params), None
+    kept = {name: {"v": 0, "s": 0} for name in params}
+    for step in range(1, 6):
+        optimizer = optimizers.build(config, rate=0.1 * step)
+        grads = {name: rng.normal(size=value.shape) for name, value in params.items()}
+        updates, state = optimizer.update(grads, state or optimizer.init(params), params)
+        params = optax.apply_updates(params, updates)
+        clip = min(1, (config.clip_norm or np.inf) / norm([norm(g) for g in grads.values()]))
+        for name, w in expected.items():
+            decay = 0.1 * (w.ndim > 1 or config.decay_norms)
+            expected[name] = equations(kept[name], w, clip * grads[name], 0.1 * step, decay, step=step)
+            np.testing.assert_allclose(params[name], expected[name], atol=1e-5, rtol=1e-5)
