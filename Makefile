@@ -8,7 +8,7 @@ READY := $(VENV)/.ready-$(EXTRAS)
 BIN := $(VENV)/bin
 COMMA := ,
 
-.PHONY: help setup demo test test-slow test-cluster test-cuda lint
+.PHONY: help setup demo test test-slow test-cluster test-cuda test-recipes lint
 
 help:
 	@echo "make demo          train a small network on bundled images, on the CPU"
@@ -18,6 +18,7 @@ help:
 	@echo "make test-slow     whole runs of ResNet-50, PyTorch's numbers, the installers"
 	@echo "make test-cluster  faults, a real Slurm and mpirun (installs Debian packages; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
+	@echo "make test-recipes  run, resume and compile every shipped config (the same wheels)"
 
 setup: $(READY)
 
@@ -25,7 +26,7 @@ demo: $(READY)
 	@$(BIN)/python train.py --config=configs/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -m "not slow and not cluster and not cuda"
+	$(BIN)/pytest -q -m "not slow and not cluster and not cuda and not recipes"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
@@ -36,7 +37,11 @@ test-cluster: $(READY)
 
 test-cuda:
 	$(MAKE) setup CUDA=1
-	$(BIN)/pytest -q -m cuda
+	$(BIN)/pytest -q -m "cuda and not recipes"
+
+test-recipes:
+	$(MAKE) setup CUDA=1
+	$(BIN)/pytest -q -m recipes -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ python -m benchmarks.compare compiled        (needs the CUDA wheels, and no GPU)
 import argparse
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,11 @@ _CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 def compare_input(options: argparse.Namespace) -> None:
     work = {"folder": str(options.photos.resolve()), "count": options.images}
+    scratch = tempfile.TemporaryDirectory()
+    prepared = work | {"short_side": 256, "scratch": scratch.name}
     contenders = [
         Contender("rn50", "benchmarks.inputs:rn50", work),
+        Contender("rn50, prepared at 256 px", "benchmarks.inputs:rn50", prepared),
         Contender("rn50, antialiased", "benchmarks.inputs:rn50", work | {"antialias": True}),
         Contender("plain Flax", "benchmarks.inputs:plain_flax", work),
         *(
@@ -37,7 +41,8 @@ def compare_input(options: argparse.Namespace) -> None:
         Contender("decoding alone", "benchmarks.inputs:decoding_alone", work),
         Contender("reader", "benchmarks.inputs:rn50_reader", work | {"count": 8 * options.images}),
     ]
-    results = interleave(contenders, options.rounds)
+    with scratch:
+        results = interleave(contenders, options.rounds)
     reader = results.pop("reader")
     show("Images a CPU-second", {k: [t.per_cpu_second for t in v] for k, v in results.items()})
     show("Images a second", {"rn50's reader alone": [timing.per_second for timing in reader]})

@@ -16,11 +16,16 @@ _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CORES = len(os.sched_getaffinity(0))
 
 
-def rn50(folder: str, count: int, antialias: bool = False) -> Round:
+def rn50(
+    folder: str, count: int, antialias: bool = False, short_side: int = 0, scratch: str = ""
+) -> Round:
+    """With `short_side`, from what `rn50 prepare` makes of the photos in `scratch`."""
     from input_pipeline import batches
     from input_pipeline.crops import RandomCrop
 
-    split, part = _split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, _CORES)
+    split, part = photo_split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, _CORES)
+    if short_side:
+        split = _prepared(split, short_side, Path(scratch))
     crop = RandomCrop(_SIZE, antialias=antialias, upright=False)
     stream = batches.training_batches(split, crop, part, seed=0, steps=range(2**31))
     return lambda: sum(len(labels) for _, labels in itertools.islice(stream, count // _BATCH))
@@ -30,7 +35,7 @@ def rn50_reader(folder: str, count: int) -> Round:
     """Only the bytes, with no decoding."""
     from input_pipeline import reading
 
-    split = _split(folder, count)
+    split = photo_split(folder, count)
     chunks = np.array_split(np.random.default_rng(0).permutation(count), count // 64)
     pool = ThreadPoolExecutor(_CORES)
     return lambda: sum(pool.map(lambda chunk: len(reading.read(split, chunk)), chunks))
@@ -43,7 +48,7 @@ def decoding_alone(folder: str, count: int) -> Round:
     from input_pipeline import pictures, reading, sampling
     from input_pipeline.crops import RandomCrop
 
-    contents = reading.read(_split(folder, count), np.arange(count))
+    contents = reading.read(photo_split(folder, count), np.arange(count))
     found = [pictures.look(content, upright=False) for content in contents]
     found = [picture for picture in found if picture.decoder == pictures.Decoder.JPEG]
     draws = sampling.uniform(0, 0, np.arange(len(found)), RandomCrop.DRAWS)
@@ -99,12 +104,25 @@ def torchvision(folder: str, count: int, decoder: str) -> Round:
     return lambda: sum(len(batch) for batch in loader)
 
 
+def _prepared(split: Any, short_side: int, scratch: Path) -> Any:
+    from input_pipeline import preparing, sources
+
+    for number in range(len(split)):
+        (link := scratch / f"photos/{number % 2}/{number}.jpg").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        link.symlink_to(split.name(number))
+    source = sources.locate(str(scratch / "photos"))
+    preparing.prepare(source, scratch / "prepared", preparing.Shrink(short_side), _CORES)
+    return sources.locate(str(scratch / "prepared")).index(None).train
+
+
 def _paths(folder: str, count: int) -> list[str]:
     photos = sorted(p for p in Path(folder).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     return [str(photos[number % len(photos)]) for number in range(count)]
 
 
-def _split(folder: str, count: int) -> Any:
+def photo_split(folder: str, count: int) -> Any:
     from input_pipeline.index import Split
     from rn50.cluster import allocator
 

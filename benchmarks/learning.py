@@ -1,7 +1,7 @@
 """Shows that rn50 learns. Each exits 1 if its mark is missed.
 
 python -m benchmarks.learning fashion    the whole of Fashion-MNIST: 91% within 30 minutes
-python -m benchmarks.learning sync       the demo on 4 devices: EASGD and GoSGD within 3 points of BSP
+python -m benchmarks.learning sync       the demo on 4 devices: each rule within 3 points of BSP
 """
 
 import argparse

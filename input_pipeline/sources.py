@@ -163,7 +163,7 @@ def _resolve(typed: str) -> Path:
     if typed.partition(":")[0] == "imagenet2012":
         raise DataError(
             f"This run wants ImageNet, and TFDS's imagenet2012 is not prepared in {data_dir}.\n"
-            "  If you have ImageNet in any form, pass --config.data.path=DIR, or set TFDS_DATA_DIR.\n"
+            "  If you have it in any form, pass --config.data.path=DIR, or set TFDS_DATA_DIR.\n"
             "  If not, download ILSVRC2012_img_train.tar, ILSVRC2012_img_val.tar and\n"
             "  ILSVRC2012_devkit_t12.tar.gz from image-net.org into one folder, and pass that."
         )

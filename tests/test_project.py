@@ -16,8 +16,9 @@ FORBIDDEN_IMPORTS = {
     "rn50/models": ("rn50.config", "rn50.cluster", "rn50.training", "rn50.reporting"),
     "rn50/cluster": ("rn50.training", "rn50.reporting", "rn50.models"),
     "rn50/reporting": ("rn50.training", "rn50.cluster", "rn50.models"),
-    "rn50/training": ("rn50.planning",),
-    "rn50/planning": (),
+    "rn50/training": ("rn50.planning", "rn50.weights"),
+    "rn50/planning": ("rn50.weights",),
+    "rn50/weights": ("rn50.planning",),
 }
 
 

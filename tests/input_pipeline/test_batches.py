@@ -52,7 +52,9 @@ def test_a_batch_depends_only_on_the_seed_and_the_step(split):
 def test_a_host_reads_only_its_slots_and_its_padding_is_black(split, monkeypatch):
     ((images, labels),) = training(split, range(16), range(5, 6))
     read, original = [], reading.read
-    monkeypatch.setattr(reading, "read", lambda s, wanted: read.extend(wanted) or original(s, wanted))
+    monkeypatch.setattr(
+        reading, "read", lambda s, wanted: read.extend(wanted) or original(s, wanted)
+    )
     ((own_images, own_labels),) = training(split, [[8, 9], [13, -1]], range(5, 6))
     assert own_labels.tolist() == [[labels[8], labels[9]], [labels[13], -1]]
     assert read == labels[[8, 9, 13]].tolist()
@@ -103,7 +105,9 @@ def test_images_are_decoded_by_content_with_the_right_colours(tmp_path, mode, ki
 
 def test_16_bit_grey_is_scaled_and_a_single_pixel_fills_the_crop(tmp_path):
     deep = Image.fromarray(np.full((1, 1), 100 * 257, np.uint16))
-    assert np.unique(one_image(tmp_path, data.encoded(deep, "PNG"), RandomCrop(8))).tolist() == [100]
+    assert np.unique(one_image(tmp_path, data.encoded(deep, "PNG"), RandomCrop(8))).tolist() == [
+        100
+    ]
 
 
 @pytest.mark.parametrize("crop", [RandomCrop(24), CenterCrop(24, 28)])
@@ -111,7 +115,9 @@ def test_a_photo_is_turned_upright_unless_that_is_switched_off(tmp_path, crop):
     image = data.picture(0, size=(40, 60))
     turned = image.transpose(Image.Transpose.ROTATE_90)
     for upright, expected in ((True, image), (False, turned)):
-        found = one_image(tmp_path, data.sideways(image), dataclasses.replace(crop, upright=upright))
+        found = one_image(
+            tmp_path, data.sideways(image), dataclasses.replace(crop, upright=upright)
+        )
         assert np.abs(found - one_image(tmp_path, data.encoded(expected, "PNG"), crop)).mean() < 4
 
 

@@ -12,20 +12,22 @@ CLASSES = ["ant", "queen bee", "ant"]
 FORMS = {
     "commas": "a.JPEG,ant\nb c.png,queen bee\né.jpg,ant\n",
     "a header, and no extensions": "image,label\na,ant\nb c,queen bee\né,ant",
-    "semicolons from Excel": "\ufeffsep=;\r\nname;class;;\r\na;ant;;\r\nb c;queen bee;;\r\né;ant;;\r\n;;;\r\n",
+    "Excel": "\ufeffsep=;\r\nname;class;;\r\na;ant;;\r\nb c;queen bee;;\r\né;ant;;\r\n;;;\r\n",
     "tabs and blank lines": "\n\na.JPEG\tant\n\nb c.png\tqueen bee\né.jpg\tant\n\n",
     "quotes": '"a.JPEG", "ant"\n"b c.png", "queen bee"\n\'é.jpg\', \'ant\'',
     "spaces and quotes": 'a.JPEG  ant\n"b c.png" "queen bee"\né.jpg ant',
     "bars, and old line ends": "a | ant\rb c | queen bee\ré | ant",
     "the class first": "class,file\nant,a.JPEG\nqueen bee,b c.png\nant,é.jpg",
     "an index from pandas": ",file,label\n0,a.JPEG,ant\n1,b c.png,queen bee\n2,é.jpg,ant",
-    "a title, and other images": "My labels\nz.jpg,cat\nA.jpeg,ant\nb c,queen bee\ne\u0301,ant\na,ant",
+    "a title, and others": "My labels\nz.jpg,cat\nA.jpeg,ant\nb c,queen bee\ne\u0301,ant\na,ant",
     "Windows paths": "C:\\val\\a.JPEG,ant\nC:\\val\\b c.png,queen bee\nC:\\val\\é.jpg,ant",
 }
 
 
 def tags(content, images=IMAGES):
-    return text.tags_for(images, content.encode() if isinstance(content, str) else content, Path("f"))
+    return text.tags_for(
+        images, content.encode() if isinstance(content, str) else content, Path("f")
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -43,7 +45,9 @@ def test_numbers_stay_numbers_also_as_a_spreadsheet_writes_them():
 
 
 def test_images_named_by_numbers_are_not_taken_for_the_labels():
-    assert tags("id,label\n0,1\n1,0\n2,1", ["0.png", "1.png", "2.png"]) == [Tag(number=n) for n in (1, 0, 1)]
+    assert tags("id,label\n0,1\n1,0\n2,1", ["0.png", "1.png", "2.png"]) == [
+        Tag(number=n) for n in (1, 0, 1)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,9 @@ def test_two_label_files_that_disagree_are_refused_until_one_is_chosen(tmp_path)
     layouts.put(tmp_path / "labels.csv", wrong)
     with pytest.raises(DataError, match=r"labels\.csv and .*devkit_t12 give .* different labels"):
         layouts.index_of(tmp_path)
-    layouts.assert_is_the_dataset(layouts.index_of(tmp_path, None, tmp_path / "ILSVRC2012_devkit_t12"))
+    layouts.assert_is_the_dataset(
+        layouts.index_of(tmp_path, None, tmp_path / "ILSVRC2012_devkit_t12")
+    )
 
 
 def test_tensorflows_list_of_bare_synsets(tmp_path):

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 
 from input_pipeline import batches, sources
@@ -68,6 +69,21 @@ def test_the_splits_may_lie_apart_in_different_formats(train, validation, tmp_pa
     assert_is_the_dataset(index_of(*paths))
 
 
+@pytest.mark.parametrize(
+    "layout", ["official archives", "WebDataset", "TFRecord", "OFRecord", "Caffe2, encoded"]
+)
+def test_indexing_photo_sized_records_reads_under_a_tenth_of_them(layout, tmp_path, monkeypatch):
+    large = [e._replace(content=e.content.ljust(110_000, b"\0")) for e in TRAIN]
+    monkeypatch.setattr(layouts, "TRAIN", large)
+    monkeypatch.setitem(layouts.SPLITS, "train", large)
+    index_of(layouts.write(layout, tmp_path))  # So that all is imported.
+    before = psutil.Process().io_counters().read_chars
+    index_of(tmp_path)
+    share = (psutil.Process().io_counters().read_chars - before) / (18 * 110_000)
+    print(f"{layout}: {share:.1%}")
+    assert share < 0.1
+
+
 def test_the_content_tells_the_format_whatever_the_name(tmp_path):
     layouts.tfrecord(tmp_path)
     for shard in list(tmp_path.iterdir()):
@@ -85,7 +101,9 @@ def test_without_a_validation_split_a_seeded_share_of_each_class_is_held_out(fol
     whole = index_of(folders / "train")
     index = sources.with_holdout(whole, 0.2, seed=0)
     assert np.bincount(index.validation.labels).tolist() == [5, 5, 5]
-    names = [[s.name(n) for n in range(len(s))] for s in (index.train, index.validation, whole.train)]
+    names = [
+        [s.name(n) for n in range(len(s))] for s in (index.train, index.validation, whole.train)
+    ]
     assert sorted(names[0] + names[1]) == sorted(names[2])
     assert "15 images are held out: 20% of each class" in index.notes[0]
     again, other = (sources.with_holdout(whole, 0.2, seed).fingerprint() for seed in (0, 1))

@@ -26,7 +26,9 @@ def built(folders, tmp_path_factory):
 
 
 def examples(split):
-    return sorted(zip(reading.read(split, np.arange(len(split))), split.labels.tolist(), strict=True))
+    return sorted(
+        zip(reading.read(split, np.arange(len(split))), split.labels.tolist(), strict=True)
+    )
 
 
 def test_folders_give_each_files_bytes_under_its_sorted_class(folders, index_of):

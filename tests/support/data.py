@@ -95,7 +95,10 @@ def odd_images():
     deep = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
     return [
         *(encoded(kind, "PNG") for kind in (image, image.convert("RGBA"), deep)),
-        *(encoded(kind) for kind in (image.convert("CMYK"), image.convert("L"), image.resize((1, 1)))),
+        *(
+            encoded(kind)
+            for kind in (image.convert("CMYK"), image.convert("L"), image.resize((1, 1)))
+        ),
         sideways(image),
         encoded(image) + b"what some phones append",
     ]
@@ -113,3 +116,20 @@ def bad_images():
         jpeg[:tables] + b"\xff" * 17 + jpeg[tables + 17 :],
         png[:200] + bytes(50) + png[250:],
     ]
+
+
+def write_garments(root, classes, train, validation):
+    """That many real images of each class, from the demo's data."""
+    from input_pipeline import reading, sources
+
+    index = sources.locate(str(ROOT / "rn50/demo_data")).index(None)
+    for name, split, count in (
+        ("train", index.train, train),
+        ("val", index.validation, validation),
+    ):
+        for kind in classes:
+            (root / name / kind).mkdir(parents=True)
+            examples = np.flatnonzero(split.labels == index.classes.index(kind))[:count]
+            for number, content in enumerate(reading.read(split, examples)):
+                (root / name / kind / f"{number}.png").write_bytes(content)
+    return root

@@ -223,7 +223,9 @@ def _lmdb(value_of):
             # As in Caffe's own scripts, only the training keys have the class's folder.
             names = (f"{e.synset}/" * (split == "train") + e.name for e in examples)
             keys = (f"{number:08}_{name}" for number, name in enumerate(names))
-            database(root / f"ilsvrc12_{split}_lmdb", zip(keys, map(value_of, examples), strict=True))
+            database(
+                root / f"ilsvrc12_{split}_lmdb", zip(keys, map(value_of, examples), strict=True)
+            )
 
     return write
 
@@ -320,4 +322,6 @@ def contents(split):
 def assert_is_the_dataset(index, classes=SYNSETS):
     assert index.classes == classes
     for split, examples in ((index.train, TRAIN), (index.validation, VAL)):
-        assert contents(split) == sorted((e.label, e.pixels.shape, e.pixels.tobytes()) for e in examples)
+        assert contents(split) == sorted(
+            (e.label, e.pixels.shape, e.pixels.tobytes()) for e in examples
+        )

@@ -74,7 +74,9 @@ def test_training_prints_the_prepare_command_and_its_output_trains(tmp_path):
     done = jobs.rn50("prepare", f"--data={source}", f"--output={tmp_path}/out").expect()
     assert ("18 train and 6 validation images in 3 classes" in done.out, done.err) == (True, "")
     tars = layouts.write("official archives", tmp_path / "tars") / "ILSVRC2012_img_val.tar"
-    task = jobs.train(tmp_path / "out", tmp_path / "run", steps=2, data__validation_path=tars).expect()
+    task = jobs.train(
+        tmp_path / "out", tmp_path / "run", steps=2, data__validation_path=tars
+    ).expect()
     assert "(tfds + tar): 18 training and 6 validation images" in task.out
 
 

@@ -25,5 +25,7 @@ def test_parameter_counts_are_pytorchs(name, count):
 def test_the_config_offers_exactly_the_networks_that_exist():
     config = Config()
     config.model.name = "resnet49"
-    with pytest.raises(InputError, match=f"one of {', '.join(ARCHITECTURES)}, inception_resnet_v2\\.$"):
+    with pytest.raises(
+        InputError, match=f"one of {', '.join(ARCHITECTURES)}, inception_resnet_v2\\.$"
+    ):
         config.validate()

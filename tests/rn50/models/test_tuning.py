@@ -78,7 +78,9 @@ def test_the_convolutions(float64, image, size, stride, channels, features):
 
 def network_gradient(chosen, dtype):
     """Of two groups, as the step takes it. The first stage is large enough to be folded."""
-    model = ResNet(Architecture((2, 1), True, width=8), classes=5, zero_init_residual=False, tuning=chosen)
+    model = ResNet(
+        Architecture((2, 1), True, width=8), classes=5, zero_init_residual=False, tuning=chosen
+    )
     images = jnp.asarray(normal(0, 2, 4, 45, 48, 3), dtype)
     variables = jax.jit(lambda: model.init(jax.random.key(0), images[0], False))()
 

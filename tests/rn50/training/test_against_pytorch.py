@@ -6,11 +6,8 @@ import functools
 import jax
 import numpy as np
 import pytest
-from flax import traverse_util
 
-from input_pipeline import batches
-from input_pipeline.crops import CenterCrop
-from input_pipeline.index import Split
+import rn50
 from rn50.config import Config
 from rn50.models import tuning
 from rn50.training.loss_scale import LossScale
@@ -28,28 +25,7 @@ FORMS = pytest.mark.parametrize("form", [tuning.GPU, tuning.CPU], ids=["gpu", "c
 
 @pytest.fixture(scope="module")
 def variables():
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
-    tensors = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))
-    layers = {("stem",): ("conv1", "bn1")}
-    for stage, blocks in enumerate((3, 4, 6, 3), 1):
-        for block in range(blocks):
-            ours, theirs = f"stage{stage}_block{block + 1}", f"layer{stage}.{block}"
-            layers |= {(ours, f"conv{n}"): (f"{theirs}.conv{n}", f"{theirs}.bn{n}") for n in "123"}
-            if block == 0:
-                layers[ours, "shortcut"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
-    flat = {
-        ("params", "head", "kernel"): tensors["fc.weight"].T,
-        ("params", "head", "bias"): tensors["fc.bias"],
-    }
-    for path, (conv, norm) in layers.items():
-        flat["params", *path, "kernel"] = tensors[f"{conv}.weight"].transpose(2, 3, 1, 0)
-        flat["params", *path, "scale"] = tensors[f"{norm}.weight"]
-        flat["params", *path, "bias"] = tensors[f"{norm}.bias"]
-        flat["batch_stats", *path, "mean"] = tensors[f"{norm}.running_mean"]
-        flat["batch_stats", *path, "var"] = tensors[f"{norm}.running_var"]
-    return traverse_util.unflatten_dict(flat)
+    return rn50.load_weights("hf:timm/resnet50.a1_in1k").variables
 
 
 def recipe_for(form):
@@ -92,13 +68,3 @@ def test_four_losses(variables, form):
         state, metrics = step(state, on_devices)
         losses.append(float(metrics.loss))
     np.testing.assert_allclose(losses, [9.00752, 8.90167, 8.77487, 8.62790], atol=2e-3, rtol=0)
-
-
-def test_the_evaluation_pipeline_gives_pytorchs_predictions_on_real_photos(variables):
-    paths, rows = zip(*data.shared_photos(), strict=True)
-    split = Split.of_files(paths[0].parent, [path.name for path in paths], np.zeros(len(paths)))
-    recipe = recipe_for(tuning.CPU)
-    apply = jax.jit(lambda v, images: recipe.model.apply(v, recipe.normalize(images), False))
-    views = batches.evaluation_batches(split, CenterCrop(224, 256), batches.Part(np.arange(16), 16))
-    predictions = np.concatenate([apply(variables, images).argmax(1) for images, _ in views])
-    assert sum(predictions == [int(row["resnet50_a1_top1"]) for row in rows]) >= 126

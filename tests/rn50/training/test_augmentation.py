@@ -47,17 +47,23 @@ def test_erasing_is_torchvisions():
     ("kind", "own", "box"), [("mixup", 0.25, [0] * 4), ("cutmix", 1.0, [2, 5, 11, 30])]
 )
 def test_mixing_is_torchvisions(kind, own, box):
-    images, targets = augmentation.mix(THEIRS["images"] * 1.0, np.eye(3)[[2, 0, 1]], own, jnp.array(box))
+    images, targets = augmentation.mix(
+        np.float32(THEIRS["images"]), jax.nn.one_hot(jnp.array([2, 0, 1]), 3), own, jnp.array(box)
+    )
     np.testing.assert_allclose(images, THEIRS[kind], atol=1e-4)
     np.testing.assert_allclose(targets, THEIRS[f"{kind}_targets"], atol=1e-6)
 
 
 def test_a_group_gets_mixup_or_cutmix_with_torchvisions_shares():
-    choose = functools.partial(augmentation.choose_mix, AugmentConfig(mixup_alpha=0.2, cutmix_alpha=1), 36)
+    choose = functools.partial(
+        augmentation.choose_mix, AugmentConfig(mixup_alpha=0.2, cutmix_alpha=1), 36
+    )
     own, boxes = map(np.asarray, jax.vmap(choose)(KEYS(jax.random.key(0))))
     cut = boxes.any(axis=1)
     assert (own[cut] == 1).all()
     assert cut.mean() == pytest.approx(0.5, abs=0.02)
     assert own[~cut].var() == pytest.approx(1 / (4 * (2 * 0.2 + 1)), rel=0.03)  # Beta's.
     kept = 1 - (boxes[cut, 2:] - boxes[cut, :2]).prod(axis=1) / 36**2
-    np.testing.assert_allclose(np.quantile(kept, THEIRS["quantiles"]), THEIRS["cutmix_shares"], atol=0.02)
+    np.testing.assert_allclose(
+        np.quantile(kept, THEIRS["quantiles"]), THEIRS["cutmix_shares"], atol=0.02
+    )

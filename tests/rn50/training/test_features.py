@@ -58,7 +58,11 @@ def test_batch_norm_across_devices_is_that_of_one_large_group_also_with_padding(
 
 def test_augmentation_dropout_and_a_users_loss_give_the_same_update_on_any_device_count():
     settings = {"batch_size": 16, "group_size": 4, "augment__trivial": True}
-    settings |= {"augment__mixup_alpha": 1, "augment__cutmix_alpha": 1, "augment__erase_probability": 0.5}
+    settings |= {
+        "augment__mixup_alpha": 1,
+        "augment__cutmix_alpha": 1,
+        "augment__erase_probability": 0.5,
+    }
     accumulated = states(recipe_with(EXAMPLE, device_batch_limit=8, **settings))
     assert_same_update(states(recipe_with(EXAMPLE, **settings), devices=3)[1], accumulated[1])
 
@@ -66,7 +70,9 @@ def test_augmentation_dropout_and_a_users_loss_give_the_same_update_on_any_devic
 def test_a_users_loss_is_the_one_that_is_minimised():
     recipe = recipe_with(EXAMPLE, label_smoothing=0)
     logits = np.log([[0.25, 0.75] + [1e-9] * 8])
-    assert recipe.losses(logits, np.eye(10)[[0]]) == pytest.approx(-(0.75**2) * np.log(0.25), rel=1e-5)
+    assert recipe.losses(logits, np.eye(10)[[0]]) == pytest.approx(
+        -(0.75**2) * np.log(0.25), rel=1e-5
+    )
 
 
 def test_what_is_off_leaves_no_trace_in_the_program():
@@ -74,7 +80,9 @@ def test_what_is_off_leaves_no_trace_in_the_program():
     replicas, step, batch = rig(recipe, devices=2)
     packed = replicas.put(jax.device_get(recipe.initial_state()))
     program = step.lower(packed, batch).as_text()
-    assert not [op for op in ("threefry", "case", "while", "gather", "partition_id") if op in program]
+    assert not [
+        op for op in ("threefry", "case", "while", "gather", "partition_id") if op in program
+    ]
     stats = sum(leaf.size for leaf in jax.tree.leaves(recipe.state_shapes.batch_stats))
     assert packed["float32"].size == 2 * recipe.parameter_count + stats + 1
 
@@ -91,24 +99,33 @@ def test_the_moving_average_follows_its_equation_and_frozen_layers_stay_as_they_
         np.testing.assert_allclose(ravel_pytree(state.ema)[0], average, atol=1e-6)
     for kind, layers in first.variables.items():
         same = jax.tree.map(np.array_equal, layers, state.variables[kind])
-        assert [name for name in same if any(jax.tree.leaves(same[name]))] == ["stage1_block1", "stem"]
+        assert [name for name in same if any(jax.tree.leaves(same[name]))] == [
+            "stage1_block1",
+            "stem",
+        ]
 
 
 def test_a_frozen_norm_keeps_to_its_running_statistics():
     recipe = recipe_with(model__freeze="backbone")
     variables, images = recipe.initial_state().variables, recipe.normalize(IMAGES)
     in_training, _ = jax.jit(lambda: recipe.model.apply(variables, images, True, mutable=True))()
-    np.testing.assert_allclose(in_training, jax.jit(lambda: recipe.model.apply(variables, images, False))())
+    np.testing.assert_allclose(
+        in_training, jax.jit(lambda: recipe.model.apply(variables, images, False))()
+    )
 
 
 def test_blurpool_is_the_binomial_filter_and_adds_no_weights():
     x = RNG.normal(size=(2, 5, 6, 3))
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+    )
     expected = (windows * np.outer([1, 2, 1], [1, 2, 1]) / 16).sum((-2, -1))
     np.testing.assert_allclose(pooling.blur(jnp.asarray(x)), expected, atol=1e-6)
     recipes = recipe_with(), recipe_with(model__blur_pool=True)
     variables = recipes[0].initial_state().variables
-    plain, blurred = (jax.jit(functools.partial(evaluation.logits_of, r))(variables, IMAGES) for r in recipes)
+    plain, blurred = (
+        jax.jit(functools.partial(evaluation.logits_of, r))(variables, IMAGES) for r in recipes
+    )
     assert np.abs(plain - blurred).max() > 1e-3
 
 
@@ -116,7 +133,9 @@ def test_flip_averaging_is_the_mean_of_both_views():
     recipes = recipe_with(), recipe_with(data__eval_flip=True)
     variables = recipes[0].initial_state().variables
     plain, both = (jax.jit(functools.partial(evaluation.logits_of, r, variables)) for r in recipes)
-    np.testing.assert_allclose(both(IMAGES), (plain(IMAGES) + plain(IMAGES[:, :, ::-1])) / 2, atol=1e-6)
+    np.testing.assert_allclose(
+        both(IMAGES), (plain(IMAGES) + plain(IMAGES[:, :, ::-1])) / 2, atol=1e-6
+    )
 
 
 def test_inception_resnet_v2_has_pytorchs_parameters_and_runs_at_its_least_size():
@@ -127,13 +146,25 @@ def test_inception_resnet_v2_has_pytorchs_parameters_and_runs_at_its_least_size(
 @pytest.mark.parametrize(
     ("file", "settings", "message"),
     [
-        ("inception_resnet_v2", {"batch_size": 32, "data__eval_size": 74}, "eval_size=74 is too small"),
+        (
+            "inception_resnet_v2",
+            {"batch_size": 32, "data__eval_size": 74},
+            "eval_size=74 is too small",
+        ),
         (EXAMPLE, {"data__train_size": 4}, "train_size=4 .*too small"),
         (EXAMPLE, {"model__blur_pool": True}, "model.module cannot go with model.blur_pool"),
         (EXAMPLE, {"loss": "hinge"}, "set in a config file"),
         (jobs.TINY, {"sync__rule": "easgd", "ema__decay": 0.9}, "easgd cannot go with ema.decay"),
-        (jobs.TINY, {"sync__rule": "gosgd", "sync__precision": "float16"}, "gosgd cannot go with sync.pre"),
-        (jobs.TINY, {"sync__batch_norm": True, "device_batch_limit": 8}, "cannot go with device_batch_limit"),
+        (
+            jobs.TINY,
+            {"sync__rule": "gosgd", "sync__precision": "float16"},
+            "gosgd cannot go with sync.pre",
+        ),
+        (
+            jobs.TINY,
+            {"sync__batch_norm": True, "device_batch_limit": 8},
+            "cannot go with device_batch_limit",
+        ),
         (jobs.TINY, {"augment__mixup_alpha": 1, "group_size": 1}, "cannot go with group_size=1"),
         (jobs.TINY, {"epoch_images": 8}, "epoch_images=8 cannot go with batch_size=16"),
         (jobs.TINY, {"model__freeze": "stage4"}, "no such layer.*stem"),

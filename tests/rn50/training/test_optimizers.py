@@ -1,5 +1,6 @@
 """Each rule against its equations, in NumPy and float64."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -66,16 +67,24 @@ def test_five_steps_follow_the_equations(equations, settings):
     settings = {"name": equations.__name__, "beta2": BETA2, "epsilon": EPSILON} | settings
     config = OptimizerConfig(momentum=MOMENTUM, weight_decay=0.1, **settings)
     rng = np.random.default_rng(0)
-    params = {"kernel": rng.normal(size=(3, 2)), "zero": np.zeros((2, 2)), "scale": rng.normal(size=2)}
-    expected, state = dict(params), None
+    params = {
+        "kernel": rng.normal(size=(3, 2)),
+        "zero": np.zeros((2, 2)),
+        "scale": rng.normal(size=2),
+    }
+    expected, params, state = params, jax.device_put(params), None
     kept = {name: {"v": 0, "s": 0} for name in params}
     for step in range(1, 6):
         optimizer = optimizers.build(config, rate=0.1 * step)
         grads = {name: rng.normal(size=value.shape) for name, value in params.items()}
-        updates, state = optimizer.update(grads, state or optimizer.init(params), params)
+        updates, state = optimizer.update(
+            jax.device_put(grads), state or optimizer.init(params), params
+        )
         params = optax.apply_updates(params, updates)
         clip = min(1, (config.clip_norm or np.inf) / norm([norm(g) for g in grads.values()]))
         for name, w in expected.items():
             decay = 0.1 * (w.ndim > 1 or config.decay_norms)
-            expected[name] = equations(kept[name], w, clip * grads[name], 0.1 * step, decay, step=step)
+            expected[name] = equations(
+                kept[name], w, clip * grads[name], 0.1 * step, decay, step=step
+            )
             np.testing.assert_allclose(params[name], expected[name], atol=1e-5, rtol=1e-5)

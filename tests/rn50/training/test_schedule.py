@@ -41,8 +41,14 @@ DECAYS = {
 def test_each_schedule_follows_its_equation_over_epochs_of_a_chosen_size(name):
     optimizer = OptimizerConfig(learning_rate=0.1, schedule=name, power=3, final_fraction=0.05)
     optimizer.warmup_epochs, optimizer.warmup_start_fraction = 2, 0.1
-    optimizer.decay_epochs, optimizer.decay_every_epochs, optimizer.decay_factor = (3, 6.5), 1.5, 0.5
-    schedule = Schedule.from_config(Config(epochs=10, epoch_images=10_300, optimizer=optimizer), 10**6)
+    optimizer.decay_epochs, optimizer.decay_every_epochs, optimizer.decay_factor = (
+        (3, 6.5),
+        1.5,
+        0.5,
+    )
+    schedule = Schedule.from_config(
+        Config(epochs=10, epoch_images=10_300, optimizer=optimizer), 10**6
+    )
     expected = 0.4 * np.where(STEPS < 20, 0.1 + 0.9 * STEPS / 20, DECAYS[name])
     assert schedule.total_steps == 100
     np.testing.assert_allclose(schedule.learning_rate(STEPS), expected, atol=1e-6)

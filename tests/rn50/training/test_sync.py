@@ -15,7 +15,10 @@ from rn50.training.recipe import Recipe
 from rn50.training.step import train_step
 
 RNG = np.random.default_rng(0)
-IMAGES, LABELS = RNG.integers(0, 256, (7, 8, 2, 2, 3), np.uint8), RNG.integers(0, 3, (7, 8), np.int32)
+IMAGES, LABELS = (
+    RNG.integers(0, 256, (7, 8, 2, 2, 3), np.uint8),
+    RNG.integers(0, 3, (7, 8), np.int32),
+)
 SLOTS = Layout(8, 2, local_devices=3).slots(0)  # The first device has twice the others' images.
 RATE = 0.2
 
@@ -35,12 +38,16 @@ def kernel_of(params):
 def gradient(kernel, step, examples):
     x = ((IMAGES[step, examples] / 255 - 0.5) / 0.25).mean((1, 2))
     scores = np.exp(x @ kernel)
-    return x.T @ (scores / scores.sum(1, keepdims=True) - np.eye(3)[LABELS[step, examples]]) / len(x)
+    return (
+        x.T @ (scores / scores.sum(1, keepdims=True) - np.eye(3)[LABELS[step, examples]]) / len(x)
+    )
 
 
 def local_updates(kernels, velocities, step):
     for device, slots in enumerate(SLOTS):
-        velocities[device] = 0.5 * velocities[device] + gradient(kernels[device], step, slots[slots >= 0])
+        velocities[device] = 0.5 * velocities[device] + gradient(
+            kernels[device], step, slots[slots >= 0]
+        )
         kernels[device] -= RATE * velocities[device]
 
 
@@ -70,7 +77,9 @@ class Rig:
         return self.replicas.workers(self.state), kernel_of(consensus.params)
 
 
-@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-6), ("float16", 1e-3), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 1e-6), ("float16", 1e-3), ("bfloat16", 1e-2)]
+)
 def test_bsp_is_momentum_sgd_on_the_mean_gradient(precision, error):
     rig = Rig(precision=precision)
     kernel, velocity = rig.first, 0
@@ -79,7 +88,9 @@ def test_bsp_is_momentum_sgd_on_the_mean_gradient(precision, error):
         kernel = kernel - RATE * velocity
         np.testing.assert_allclose(rig.advance(step)[1], kernel, atol=error, rtol=0)
     sent = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[precision]
-    assert re.search(rf"\}}\) : \(tensor<(9|10)x{sent}>\)", rig.step.lower(rig.state, rig.batch(0)).as_text())
+    assert re.search(
+        rf"\}}\) : \(tensor<(9|10)x{sent}>\)", rig.step.lower(rig.state, rig.batch(0)).as_text()
+    )
 
 
 def test_easgd_follows_its_equations():
@@ -97,7 +108,12 @@ def test_easgd_follows_its_equations():
 
 def test_gosgd_follows_its_equations_and_its_weights_sum_to_1():
     rig = Rig(rule="gosgd", probability=0.4)
-    kernels, velocities, weights, distances = np.stack([rig.first] * 3), [0] * 3, np.full(3, 1 / 3), set()
+    kernels, velocities, weights, distances = (
+        np.stack([rig.first] * 3),
+        [0] * 3,
+        np.full(3, 1 / 3),
+        set(),
+    )
     for step in range(7):
         local_updates(kernels, velocities, step)
         senders, distance = rig.recipe.rule.draw(step + 1, 3)

@@ -10,8 +10,8 @@ LEVELS = (-23, 4, 30)
 
 rng = np.random.default_rng(0)
 coarse = torch.from_numpy(rng.uniform(20, 200, (3, 3, 5, 5)))
-images = torch.nn.functional.interpolate(coarse, 36, mode="bilinear") + rng.uniform(0, 20, (3, 36, 36))
-images = images.to(torch.uint8)
+noise = torch.from_numpy(rng.uniform(0, 20, (3, 36, 36)))
+images = (torch.nn.functional.interpolate(coarse, 36, mode="bilinear") + noise).to(torch.uint8)
 trivial, outputs = v2.TrivialAugmentWide(), []
 for name, (magnitudes_of, signed) in trivial._AUGMENTATION_SPACE.items():
     magnitudes = magnitudes_of(31, 36, 36)

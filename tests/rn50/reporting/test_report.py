@@ -1,0 +1,88 @@
+import json
+import logging
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from rn50.reporting import charts, times
+from rn50.reporting.console import Bar
+from rn50.reporting.metrics import MetricsWriter
+from rn50.reporting.records import EvalRecord, TrainRecord
+from rn50.reporting.reporter import Reporter
+from tests.support import jobs
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def lines(self):
+        drawn = (found["points"] for tag, found in self.tags if tag == "polyline")
+        return [[tuple(map(float, point.split(","))) for point in line.split()] for line in drawn]
+
+
+def test_a_run_ends_with_a_page_of_its_own_numbers_that_needs_no_other_file(reference):
+    page = Page((reference / "report.html").read_text())
+    assert not [
+        tag for tag, found in page.tags if tag == "script" or {"src", "href"} & found.keys()
+    ]
+    best = max(jobs.rows(reference, "eval"), key=lambda row: row["top1"])
+    assert {"finished at step 12", f"{best['top1']:.2%} at step {best['step']}"} <= set(page.texts)
+    losses, heights = [loss for _, loss in jobs.losses(reference)], [y for _, y in page.lines()[0]]
+    scale = (heights[-1] - heights[0]) / (losses[-1] - losses[0])
+    assert scale < 0
+    assert heights == pytest.approx([heights[0] + scale * (x - losses[0]) for x in losses], abs=1)
+    assert any("jax 0." in text for text in page.texts)
+    assert all(
+        seconds > 0 for kind, seconds in times.read_seconds(reference).items() if kind != "input"
+    )
+
+
+def test_several_runs_are_overlaid_with_what_differs_and_names_stay_text(reference, tmp_path):
+    nasty = '<script>alert("x")</script>'
+    one, other = (shutil.copytree(reference, tmp_path / name) for name in ("one", "<i>other"))
+    stored = json.loads((other / "config.json").read_text())
+    stored["config"]["seed"], stored["data"]["classes"][0] = 41, nasty
+    (other / "config.json").write_text(json.dumps(stored))
+    start = json.loads((other / "starts.jsonl").read_text())
+    again = start | {"step": 6, "previous_status": {"state": "stopped", "cause": nasty}}
+    (other / "starts.jsonl").write_text(f"{json.dumps(start)}\n{json.dumps(again)}\n")
+
+    jobs.rn50("report", one, other).expect()
+    page = Page((one / "report.html").read_text())
+    assert "script" not in dict(page.tags)
+    header = page.texts.index("Best top-1")
+    assert page.texts[header + 1 : header + 3] == ["seed", "one"]
+    assert {"41", "<i>other", f"stopped: {nasty}", f"{nasty}, bee, cat"} <= set(page.texts)
+    assert sum(len(line) == 12 for line in page.lines()) == 2 * 3
+
+
+def test_a_long_or_flat_series_is_drawn_small_and_inside_its_chart():
+    for values in ([0.0], [3.0] * 100_000, [-1e-9, 5e6]):
+        (line, _) = Page(charts.chart("", [charts.Line("", list(enumerate(values, 1)), 0)])).lines()
+        assert 0 < len(line) <= 500
+        assert all(0 <= x <= 480 and 0 <= y <= 260 for x, y in line)
+
+
+@pytest.mark.parametrize(
+    ("loss", "top1", "warnings"), [(3.0, 0.002, 1), (6.8, 0.002, 0), (3.0, 0.2, 0)]
+)
+def test_validation_at_chance_while_training_learns_points_at_the_labels(
+    loss, top1, warnings, tmp_path, caplog
+):
+    sizes = {"total_steps": 4, "steps_per_epoch": 1, "batch_size": 1, "devices": 1, "classes": 1000}
+    with Bar.shown() as bar, caplog.at_level(logging.WARNING):
+        reporter = Reporter(MetricsWriter(tmp_path, 0), bar, times.Times(), **sizes)
+        for step in range(1, 5):
+            reporter.record(TrainRecord(step, loss, 0.1, 1, 0, 0))
+            reporter.record_eval(EvalRecord(step, 7.0, top1, top1, 50_000))
+    assert caplog.text.count("validation labels may be wrong") == warnings

@@ -1,0 +1,191 @@
+import json
+import pickle
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load, save_file
+
+from rn50.config import Config
+from rn50.errors import InputError
+from rn50.training.recipe import Recipe
+from rn50.weights import classes, loading, naming, tensor_files, transfer
+from tests.support import jobs
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    """A ResNet-18 for 3 classes, as torchvision documents its state dict."""
+    rng, found = np.random.default_rng(0), {}
+
+    def layer(conv, norm, shape):
+        found[f"{conv}.weight"] = rng.standard_normal(shape, np.float32)
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            found[f"{norm}.{name}"] = rng.random(shape[0], np.float32)
+        found[f"{norm}.num_batches_tracked"] = np.array(77, np.int64)
+
+    layer("conv1", "bn1", (64, 3, 7, 7))
+    for stage, (before, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        for block, conv in np.ndindex(2, 2):
+            at, inputs = f"layer{stage}.{block}", width if block or conv else before
+            layer(f"{at}.conv{conv + 1}", f"{at}.bn{conv + 1}", (width, inputs, 3, 3))
+        if stage > 1:
+            at = f"layer{stage}.0.downsample"
+            layer(f"{at}.0", f"{at}.1", (width, before, 1, 1))
+    return found | {"fc.weight": rng.random((3, 512), np.float32), "fc.bias": np.float32([1, 2, 3])}
+
+
+def loaded(tensors, folder, name="w.safetensors"):
+    save_file(tensors, folder / name)
+    return loading.load(str(folder / name))
+
+
+def test_import_then_export_returns_the_same_tensors(tensors, tmp_path):
+    weights = loaded({f"module.{name}": array for name, array in tensors.items()}, tmp_path)
+    assert (weights.settings["model.name"], weights.classes) == ("resnet18", ("0", "1", "2"))
+    found = load(tensor_files.serialized(weights))
+    assert found.keys() == tensors.keys()
+    for name, array in tensors.items():
+        assert (found[name].dtype, found[name].shape) == (array.dtype, array.shape)
+        np.testing.assert_array_equal(found[name], array)
+
+
+def test_class_names_and_preprocessing_come_with_the_weights_and_survive_export(tensors, tmp_path):
+    view = {
+        "input_size": [3, 96, 96],
+        "crop_pct": 0.95,
+        "interpolation": "bicubic",
+        "mean": [0.5] * 3,
+    }
+    about = {"architecture": "resnet18", "label_names": ["a", "b", "c"], "pretrained_cfg": view}
+    (tmp_path / "config.json").write_text(json.dumps(about))
+    weights = loaded(tensors, tmp_path, "model.safetensors")
+    (tmp_path / "out.safetensors").write_bytes(tensor_files.serialized(weights))
+    for found in (
+        weights,
+        loading.load(str(tmp_path)),
+        loading.load(f"{tmp_path}/out.safetensors"),
+    ):
+        assert found.classes == ("a", "b", "c")
+        expected = {
+            "eval_size": 96,
+            "eval_crop_fraction": 96 / 101,
+            "eval_interpolation": "bicubic",
+            "mean": [0.5] * 3,
+        }
+        assert {key: found.settings[f"data.{key}"] for key in expected} == expected
+
+
+def test_bfloat16_weights_become_float32(tensors, tmp_path):
+    half = {name: a.astype(ml_dtypes.bfloat16) if a.ndim else a for name, a in tensors.items()}
+    bias = loaded(half, tmp_path).variables["params"]["head"]["bias"]
+    assert (bias.dtype, bias.tolist()) == (np.float32, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layer2.1.bn1.bias": None}, "it lacks layer2.1.bn1.bias"),
+        (
+            {"conv1.weight": np.zeros((64, 1, 7, 7))},
+            r"conv1.weight is \(64, 1, 7, 7\), and should be \(64, 3",
+        ),
+        ({"layer1.0.se.fc1.weight": np.zeros(1)}, "it also has layer1.0.se.fc1.weight"),
+        ({"fc.bias": np.float32([1, np.nan, 3])}, "fc.bias in .* is not finite"),
+    ],
+)
+def test_a_mismatch_names_the_tensor(tensors, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        loaded({name: a for name, a in (tensors | change).items() if a is not None}, tmp_path)
+
+
+def test_a_pickle_is_refused_unopened_with_the_line_that_converts_it(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "opened"), "w")
+
+    (tmp_path / "w.pth").write_bytes(pickle.dumps(Trap()))
+    for path in (tmp_path / "w.pth", tmp_path):
+        with pytest.raises(
+            InputError, match=r"(?s)is a pickle.*python -c .*w\.pth .*w\.safetensors"
+        ):
+            loading.load(str(path))
+    assert not (tmp_path / "opened").exists()
+
+
+def test_a_run_gives_its_best_its_latest_or_a_step(reference):
+    best = max(jobs.rows(reference, "eval"), key=lambda row: row["top1"])["step"]
+    for typed, step in (
+        ("", best),
+        (":best", best),
+        (":latest", 12),
+        (":3", 3),
+        ("/checkpoints/6", 6),
+    ):
+        weights = loading.load(f"{reference}{typed}")
+        assert (weights.step, weights.classes) == (step, ("ant", "bee", "cat"))
+        stored = jobs.weights(reference, step)["params/stem/kernel"]
+        np.testing.assert_array_equal(weights.variables["params"]["stem"]["kernel"], stored)
+    for typed, message in (
+        (":5", "It has 3, 6, 8, 9, 12"),
+        (":ema", "without ema"),
+        ("x", "no weights"),
+    ):
+        with pytest.raises(InputError, match=message):
+            loading.load(f"{reference}{typed}")
+    with pytest.raises(InputError, match="resnet8, which has no form in torchvision"):
+        tensor_files.serialized(weights)
+
+
+def test_classes_match_by_synset_by_words_or_as_a_whole_set_by_number():
+    synsets, words = list(classes.imagenet()), list(classes.imagenet().values())
+    assert (len(synsets), synsets == sorted(synsets), classes.readable(synsets[0])) == (
+        1000,
+        True,
+        "tench",
+    )
+    assert classes.match(["n01514668", "tench, Tinca tinca", "crane", "7"], synsets) == [
+        7,
+        0,
+        None,
+        None,
+    ]
+    assert (
+        classes.match(words, synsets)
+        == classes.match(list(map(str, range(1000))), synsets)
+        == list(range(1000))
+    )
+    assert classes.match(["b", "a"], ["a", "b"]) == [1, 0]
+
+
+def test_init_from_keeps_the_head_only_for_classes_that_it_knows(reference):
+    weights, config = loading.load(str(reference)), Config()
+    config.model.name = "resnet8"
+    recipe = Recipe.from_config(config, 2, 1024, "float32")
+    kept = transfer.first_variables(weights, recipe, ["cat", "ant"])["params"]["head"]
+    np.testing.assert_array_equal(
+        kept["kernel"], weights.variables["params"]["head"]["kernel"][:, [2, 0]]
+    )
+    state = jax.device_get(
+        recipe.initial_state(transfer.first_variables(weights, recipe, ["cat", "dog"]))
+    )
+    assert not state.params["head"]["bias"].any()
+    jax.tree.map(np.testing.assert_array_equal, state.batch_stats, weights.variables["batch_stats"])
+    config.model.name = "resnet18"
+    with pytest.raises(
+        InputError, match=r"does not fit resnet18: \w+/stage1_block1/conv1/\w+ is \(16,\)"
+    ):
+        transfer.first_variables(
+            weights, Recipe.from_config(config, 2, 1024, "float32"), ["a", "b"]
+        )
+
+
+def test_transformers_names_become_torchvisions():
+    names = {
+        "resnet.embedder.embedder.normalization.running_var": "bn1.running_var",
+        "resnet.encoder.stages.2.layers.5.layer.0.convolution.weight": "layer3.5.conv1.weight",
+        "resnet.encoder.stages.0.layers.0.shortcut.normalization.x": "layer1.0.downsample.1.x",
+        "classifier.1.weight": "fc.weight",
+    }
+    assert list(naming.standard(dict.fromkeys(names))) == list(names.values())

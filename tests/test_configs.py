@@ -1,0 +1,81 @@
+"""The shipped configs, and the commands in `docs/migrating.md`."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from rn50 import paths
+from rn50.commands import config_file
+from rn50.training.layout import Layout
+from rn50.training.schedule import Schedule
+from tests.support import data, jobs, layouts
+
+CONFIGS = list(paths.bundled_configs())
+IMAGENET = 1_281_167
+MIGRATING = (data.ROOT / "docs/migrating.md").read_text().replace("\\\n", "")
+TRANSLATED = [
+    shlex.split(line) for line in re.findall(r"^rn50 (train .*)", MIGRATING, re.MULTILINE)
+]
+
+
+def rate_at(name, *epochs):
+    schedule = Schedule.from_config(config_file.load(name), IMAGENET)
+    steps = np.minimum(np.multiply(epochs, schedule.steps_per_epoch), schedule.total_steps - 1)
+    return schedule.learning_rate(steps).tolist()
+
+
+def test_the_recipes_rates_are_the_published_absolute_ones():
+    assert rate_at("goyal", 0, 5, 30, 60, 80) == pytest.approx([0.1, 0.4, 0.04, 0.004, 0.0004])
+    assert rate_at("nvidia", 5, 47.5) == pytest.approx([2.048, 1.024], rel=1e-4)
+    assert rate_at("mlperf", 2, 19.5, 37) == pytest.approx([11, 2.75, 1e-4], rel=1e-3)
+    assert rate_at("ffcv", 2, 17, 32) == pytest.approx([1.7, 0.85, 0], abs=2e-4)
+    assert rate_at("torchvision_v2", 0, 5, 302.5) == pytest.approx([0.005, 0.5, 0.25], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_config_fills_its_devices_and_only_imagenets_ignore_exif(name):
+    config = config_file.load(name)
+    assert Layout.of(config, 1 + (name == "rn50_2node"), config.devices).padding == 0
+    assert config.data.exif_orientation == (config.data.path != "imagenet2012")
+
+
+@pytest.mark.recipes
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_config_runs_with_only_sizes_changed_and_resumes_bit_for_bit(name, folders, tmp_path):
+    size = 75 if "inception" in name else 32
+    sizes = {"platform": "cpu", "devices": 1, "batch_size": 8, "group_size": 8, "steps": 4}
+    sizes |= {"data__train_size": size, "data__eval_size": size, "log_every": 1}
+    if config_file.load(name).data.early_sizes:
+        sizes["data__early_sizes"] = "(24,)"
+    jobs.train(folders, tmp_path / "whole", config=name, **sizes).expect(seconds=800)
+    for stop in (2, None):
+        jobs.train(folders, tmp_path / "parts", config=name, stop_at_step=stop, **sizes).expect()
+    jobs.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.recipes
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_config_compiles_for_its_gpus_and_fits(name):
+    flags = f"--config={name}", "--gpu=h100", f"--hosts={1 + (name == 'rn50_2node')}", "--json"
+    assert json.loads(jobs.rn50("plan", *flags).expect(seconds=800).out)["fits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "layout", "rate_for_256"),
+    [(0, "Caffe2, raw", 0.1), (1, "OFRecord", 0.256), (2, "folders", 0.1), (3, "folders", 0.1)],
+    ids=["Caffe2", "OneFlow", "Theano-MPI", "torchvision"],
+)
+def test_the_translated_commands_run(number, layout, rate_for_256, tmp_path):
+    root = layouts.write(layout, tmp_path / "data")
+    command = [argument.replace("/data/imagenet", str(root)) for argument in TRANSLATED[number]]
+    sizes = {"platform": "cpu", "devices": 2, "batch_size": 8, "group_size": 4, "steps": 2}
+    sizes |= {"model__name": "resnet8", "data__train_size": 8, "data__eval_size": 8}
+    jobs.rn50(*command, *jobs.overrides(sizes), f"--workdir={tmp_path}/run").expect()
+    assert jobs.rows(tmp_path / "run", "eval")[-1]["count"] == 6
+    stored = json.loads((tmp_path / "run/config.json").read_text())["config"]
+    assert (len(TRANSLATED), stored["optimizer.learning_rate"]) == (4, rate_for_256)
