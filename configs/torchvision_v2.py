@@ -16,6 +16,7 @@ def get_config() -> Config:
     config.augment.mixup_alpha = 0.2
     config.augment.cutmix_alpha = 1.0
     # The published 0.99998, as torchvision's script scales it: by batch x steps / epochs.
+    # With another batch size or length, work it out again.
     config.ema.decay = 1 - (1 - 0.99998) * 1024 * 32 / 600
     config.ema.every_steps = 32
     config.data.repeats = 4

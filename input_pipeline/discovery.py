@@ -46,13 +46,11 @@ def find(path: Path) -> Places:
             found = _dataset_below(path)
         if found:
             return found
-        inner = [Path(entry.path) for entry in names.peek(path) if entry.is_dir()]
-        if len(inner) == 1 and not names.holds_images(path) and _has_class_folders(inner[0]):
-            path = inner[0]
     place = _split_at(path)
     if place is None:
         raise DataError(_nothing_usable(path))
-    if place.format in (archives, compressed) and not names.role_of(path.name) and path.is_file():
+    unnamed = not names.role_of(path.name) and not names.role_of(place.paths[0].name)
+    if place.format in (archives, compressed) and len(place.paths) == 1 and unnamed:
         return {TRAIN: place, VALIDATION: place._replace(is_certain=False)}
     return {None: place}
 
@@ -69,35 +67,47 @@ def _dataset_at(folder: Path) -> Places:
     entries = [Path(e.path) for e in names.entries(folder) if not _NOT_THE_DATA.search(e.name)]
     if "incomplete" in folder.name or _lacks_tfds_info(folder, entries):
         return {}
+    if _are_classes([path for path in entries if path.is_dir()]):
+        return {}
+    named = {r: [p for p in entries if names.role_of(p.name) == r] for r in (TRAIN, VALIDATION)}
     found: Places = {}
-    for role in (TRAIN, VALIDATION):
-        if place := _choose(folder, [path for path in entries if names.role_of(path.name) == role]):
+    for role, paths in named.items():
+        places = [_split_at(path) for path in paths if path.is_dir()]
+        places += _sets_of_files([path for path in paths if not path.is_dir()])
+        if place := _choose(folder, list(filter(None, places))):
             found[role] = place
-    # Beside bus/ and car/, a train/ with images straight in it is a class.
-    if found and all(
-        p.format is folders and names.holds_images(p.paths[0]) for p in found.values()
-    ):
-        others = (p for p in entries if not names.role_of(p.name) and "test" not in p.name.lower())
-        if any(path.is_dir() and names.holds_images(path) for path in others):
-            return {}
     # A split that is there and unusable must not pass for one that is absent.
-    for path in entries if found else ():
-        if names.role_of(path.name, exactly=True) not in (None, *found) and path.is_dir():
+    for path in (p for role, paths in named.items() if found and role not in found for p in paths):
+        if _promises_images(path):
             raise DataError(_nothing_usable(path))
     return found
 
 
-def _choose(folder: Path, entries: list[Path]) -> Place | None:
-    """The one split among entries that are named for it. Plain names and formats come first."""
-    places = [_split_at(path) for path in entries if path.is_dir()]
-    places += _sets_of_files([path for path in entries if path.is_file()], by_name=True)
+def _are_classes(folders_found: list[Path]) -> bool:
+    """Beside bus/ and car/, with images at the same depth, train/ is the one that runs on rails."""
+    named = [path for path in folders_found if names.role_of(path.name)]
+    if not named or {TRAIN, VALIDATION} <= {names.role_of(p.name, exactly=True) for p in named}:
+        return False
+    own = {names.holds_images(p) for p in named if names.holds_images(p, _CLASS_DEPTH)}
+    others = (path for path in folders_found if not names.is_split(path.name))
+    alike = (p for p in others if {names.holds_images(p)} == own)
+    return any(names.holds_images(path, _CLASS_DEPTH) for path in alike)
+
+
+def _promises_images(path: Path) -> bool:
+    if path.is_dir():
+        return bool(names.role_of(path.name, exactly=True)) or not names.peek(path)
+    return path.suffix in ("", ".tfrecord") and any(map(str.isdigit, path.name))
+
+
+def _choose(folder: Path, places: list[Place]) -> Place | None:
+    """The one to use of several for one split. Plain names and formats come first."""
 
     def rank(place: Place) -> tuple[bool, bool]:
         own = place.paths[0].relative_to(folder).parts[0]
         return place.format in formats.TO_PREPARE, not names.role_of(own, exactly=True)
 
-    distinct = {place.paths[0].resolve(): place for place in places if place}
-    best = sorted(distinct.values(), key=rank)[:2]
+    best = sorted({place.paths[0].resolve(): place for place in places}.values(), key=rank)[:2]
     if len(best) == 2 and rank(best[0]) == rank(best[1]):
         one, other = (place.paths[0].relative_to(folder) for place in best)
         raise DataError(
@@ -109,30 +119,32 @@ def _choose(folder: Path, entries: list[Path]) -> Place | None:
 
 def _split_at(path: Path) -> Place | None:
     if path.is_file():
-        return next(_sets_of_files([path], by_name=True), None)
+        return next(_sets_of_files([path]), None)
     if not path.is_dir():
         return None
     if (path / "data.mdb").is_file():
         return Place(caffe, (path / "data.mdb",))
     if names.holds_images(path, _CLASS_DEPTH):
         return Place(folders, (path,))
-    entries = [Path(entry.path) for entry in names.entries(path) if entry.is_file()]
+    entries = [Path(entry.path) for entry in names.entries(path) if not entry.is_dir()]
     if _lacks_tfds_info(path, entries):
         return None
-    sets = list(_sets_of_files([p for p in entries if not _NOT_THE_DATA.search(p.name)], False))
-    return min(sets, key=lambda place: place.format in formats.TO_PREPARE, default=None)
+    files = [file for file in entries if not _NOT_THE_DATA.search(file.name)]
+    return _choose(path, list(_sets_of_files(files)))
 
 
-def _sets_of_files(files: Sequence[Path], by_name: bool) -> Iterator[Place]:
+def _sets_of_files(files: Sequence[Path]) -> Iterator[Place]:
     """Shards belong together by their names, so a damaged one is named, and not left out."""
     sets = collections.defaultdict(list)
     for path in files:
         word = names.ROLE_WORD.search(path.name)
-        start = word.end() if word else len(path.name)
-        prefix = path.name[:start] + re.split(r"\d", path.name[start:])[0]
-        suffix = re.sub(r"\d", "", path.suffix)
-        numbered = bool(suffix) or any(map(str.isdigit, path.name))
-        sets[prefix if by_name else numbered, suffix].append(path)
+        start = word.end() if word else 0
+        prefix, *numbered = re.split(r"\d", path.name[start:], maxsplit=1)
+        # Archives with neither a split nor a number in their names are one for each class.
+        is_class = path.suffix and not word and not numbered
+        sets["" if is_class else path.name[:start] + prefix, re.sub(r"\d", "", path.suffix)].append(
+            path
+        )
     for paths in sets.values():
         if format := next(filter(None, map(formats.recognise, paths[:3] + paths[-1:])), None):
             if format is not compressed or paths[0].suffix.lower() not in (".xlsx", ".npz", ".pt"):

@@ -15,6 +15,7 @@ from input_pipeline.index import MAX_RECORD_BYTES, Split, Stamp, Storage
 from input_pipeline.parallel import Progress, in_parallel, no_progress
 
 _Result = TypeVar("_Result")
+_SURELY_NO_IMAGES = (".txt", ".csv", ".tsv", ".xml", ".json", ".md", ".tar", ".gz", ".db", ".ini")
 
 
 class Tag(NamedTuple):
@@ -111,6 +112,12 @@ class Scan:
     progress: Progress = no_progress
     stamps: list[Stamp] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)
+
+    def pass_over(self, path: str) -> None:
+        """A file among the images that is not named as one. Unless it is text, a note says so."""
+        if not path.lower().endswith(_SURELY_NO_IMAGES):
+            self.unused.append(path)
 
     def stamp(self, path: Path) -> Path:
         """Call it before reading `path`, so that a change meanwhile makes the index stale."""

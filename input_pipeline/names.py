@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 TRAIN, VALIDATION = "train", "validation"
-IMAGE_SUFFIXES = tuple(".jpg .jpeg .png .bmp .gif .ppm .pgm .tif .tiff .webp".split())  # noqa: SIM905
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .tif .tiff .webp".split())  # noqa: SIM905
 SYNSET = re.compile(r"(?<![A-Za-z0-9])n\d{8}(?!\d)")
-ROLE_WORD = re.compile(r"(?<![a-z])(?:(train|training)|val|valid|validation)(?![a-z])", re.I)
+ROLE_WORD = re.compile(
+    r"(?<![a-z])(?:(train|training)|val|valid|validation)(?:set)?(?![a-z])", re.I
+)
 
+_TEST_WORD = re.compile(r"(?<![a-z])(test(ing|set)?|submission)(?![a-z])", re.I)
 _LITTER = ("__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "__pycache__")
 _PEEKED_ENTRIES = 200
 
@@ -20,6 +23,11 @@ def role_of(name: str, *, exactly: bool = False) -> str | None:
     words = [ROLE_WORD.fullmatch(name)] if exactly else list(ROLE_WORD.finditer(name))
     roles = {TRAIN if word[1] else VALIDATION for word in words if word}
     return roles.pop() if len(roles) == 1 else None
+
+
+def is_split(name: str) -> bool:
+    """Whether it is named for any split, also one that rn50 does not use."""
+    return bool(role_of(name) or _TEST_WORD.search(name))
 
 
 def is_image(name: str) -> bool:

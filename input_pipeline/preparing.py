@@ -20,7 +20,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from input_pipeline import pictures, reading, sampling
+from input_pipeline import formats, pictures, reading, sampling
 from input_pipeline.containers import records
 from input_pipeline.discovery import UNFINISHED
 from input_pipeline.errors import BadImageError, DataError
@@ -59,24 +59,27 @@ def prepare(
     """Returns the receipt: the counts, and each bad image that was left out, with the reason."""
     if source.holds(output):
         raise DataError(f"{output} is inside the data, where rn50 never writes. Choose another.")
-    places = filter(None, (source.train, source.validation))
+    paths = [path for place in source.places for path in place.paths]
     with naming_unreadable_files():
         plan = {
             "format_version": _FORMAT_VERSION,
-            "source": [Stamp.of(path) for place in places for path in place.paths],
+            "source": list(map(Stamp.of, filter(None, [*paths, source.label_file]))),
             "shrink": shrink,
         }
         plan = json.loads(json.dumps(plan))
         if finished := _finished(output, plan):
+            if all(place.format not in formats.TO_PREPARE for place in source.places):
+                _require_unchanged(finished, source.index(None, progress).fingerprint(), output)
             return finished
         with _working_in(output, plan) as work:
             index = source.index(None, progress, scratch=work / "copies")
             shards = _deal(index, source.is_only_validation)
-            write = functools.partial(_write_shard, output, shrink)
+            write = functools.partial(_write_shard, output, shrink, index.fingerprint())
             receipts = list(in_parallel(write, shards, "Writing shards", progress, cores))
             counts = _write_metadata(output, index, shards, receipts)
             bad = {name: reason for receipt in receipts for name, reason in receipt["bad"].items()}
-            receipt = plan | {"classes": len(index.classes), "splits": counts, "bad": bad}
+            receipt = plan | {"fingerprint": index.fingerprint(), "notes": index.notes}
+            receipt |= {"classes": len(index.classes), "splits": counts, "bad": bad}
             _write_json(output / RECEIPT_FILE, receipt)
     return receipt
 
@@ -132,17 +135,23 @@ def _deal(index: Index, is_only_validation: bool) -> list[_Shard]:
     return shards
 
 
-def _write_shard(output: Path, shrink: Shrink | None, shard: _Shard) -> dict[str, Any]:
+def _require_unchanged(receipt: dict[str, Any], fingerprint: str, output: Path) -> None:
+    if receipt["fingerprint"] != fingerprint:
+        raise DataError(
+            f"The images or their labels have changed since {output} was begun. "
+            "Delete it, or choose another --output."
+        )
+
+
+def _write_shard(
+    output: Path, shrink: Shrink | None, fingerprint: str, shard: _Shard
+) -> dict[str, Any]:
     target, partial = output / shard.name, output / UNFINISHED / shard.name
-    names = [shard.split.name(example) for example in shard.examples[[0, -1]]]
     receipt_file = output / UNFINISHED / f"{shard.name}.json"
     if (receipt := _read_json(receipt_file)) and target.exists():
-        if receipt["ends"] != names or receipt["count"] + len(receipt["bad"]) != len(
-            shard.examples
-        ):
-            raise DataError(f"The data has changed since {output} was begun. Delete that folder.")
+        _require_unchanged(receipt, fingerprint, output)
         return receipt
-    receipt = {"ends": names, "count": 0, "bad": {}}
+    receipt = {"fingerprint": fingerprint, "count": 0, "bad": {}}
     with partial.open("wb") as file:
         for chunk in reading.chunks(shard.examples):
             for example, content in zip(chunk, reading.read(shard.split, chunk), strict=True):

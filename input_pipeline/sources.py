@@ -37,7 +37,7 @@ class Source:
         self, cache_dir: Path | None, progress: Progress = no_progress, scratch: Path | None = None
     ) -> Index:
         """From the cache, or from a scan. `scratch` is for formats that cannot be read in place."""
-        key = repr([(p and p.paths) for p in (self.train, self.validation)] + [self.label_file])
+        key = repr([self.label_file, *(place.paths for place in self.places)])
         if cache_dir and (index := cache.load(cache_dir, key)):
             return index
         stamps: list[Stamp] = []
@@ -55,34 +55,35 @@ class Source:
             cache.store(cache_dir, key, index, stamps)
         return index
 
+    @property
+    def places(self) -> list[Place]:
+        return [self.train, self.validation] if self.validation else [self.train]
+
     def holds(self, path: Path) -> bool:
         """Whether something written at `path` would lie in the data."""
-        places = filter(None, (self.train, self.validation))
-        roots = [p for place in places for p in place.paths[:1] if p.is_dir()]
+        roots = [p for place in self.places for p in place.paths[:1] if p.is_dir()]
         roots += [Path(os.path.expanduser(typed)) for typed in self.typed if typed]
         return any(
             root.is_dir() and path.resolve().is_relative_to(root.resolve()) for root in roots
         )
 
     def _scan(self, scan: Scan) -> Index:
-        alone = self.validation is None
-        scan = dataclasses.replace(scan, near=_near(self.train), is_alone=alone)
-        train = _list(
-            self.train, dataclasses.replace(scan, label_file=self.label_file if alone else None)
+        labelled = dataclasses.replace(scan, label_file=self.label_file)
+        held = self.validation and _list(
+            self.validation, dataclasses.replace(labelled, role=VALIDATION)
         )
-        classes = ClassMap(train, scan)
+        held = held if held and len(held.split) else None
+        train = _list(self.train, scan if held else dataclasses.replace(labelled, is_alone=True))
+        classes = ClassMap(train, dataclasses.replace(scan, near=_near(self.train)))
         split = classes.label(train)
-        index = Index(train.format, classes.names, split, split.take(np.arange(0)))
-        if self.validation:
-            near, label_file = _near(self.validation), self.label_file
-            listing = _list(
-                self.validation,
-                dataclasses.replace(scan, role=VALIDATION, near=near, label_file=label_file),
+        validation = classes.label(held) if held else split.take(np.arange(0))
+        if scan.unused:
+            scan.notes.append(
+                f"Files that are not named as images are not used ({len(scan.unused):,}, such as "
+                f"{min(scan.unused)})."
             )
-            if len(listing.split):
-                format = " + ".join(dict.fromkeys([train.format, listing.format]))
-                index = dataclasses.replace(index, format=format, validation=classes.label(listing))
-        return dataclasses.replace(index, notes=tuple(scan.notes))
+        format = " + ".join(dict.fromkeys(listing.format for listing in (train, held) if listing))
+        return Index(format, classes.names, split, validation, tuple(dict.fromkeys(scan.notes)))
 
 
 def locate(path: str, validation_path: str | None = None, labels: str | None = None) -> Source:
@@ -134,7 +135,13 @@ def naming_unreadable_files() -> Iterator[None]:
 
 
 def _list(place: Place, scan: Scan) -> Listing:
-    listing = place.format.scan(place.paths, dataclasses.replace(scan, is_certain=place.is_certain))
+    scan = dataclasses.replace(scan, near=_near(place), is_certain=place.is_certain)
+    listing = place.format.scan(place.paths, scan)
+    if scan.label_file and len(listing.split) and listing.origin != scan.label_file:
+        raise DataError(
+            f"{place.paths[0]} has labels of its own, which {scan.label_file} cannot replace. "
+            "Leave out validation_labels."
+        )
     if place.is_certain and not len(listing.split):
         raise DataError(f"{place.paths[0]} holds no {scan.role} images. Check that it is whole.")
     return listing

@@ -138,6 +138,9 @@ class OptimizerConfig(Section):
     )
     warmup_epochs: float = setting(5.0, "Length of the linear warm-up.", NOT_NEGATIVE)
     warmup_start_fraction: float = setting(0.0, "The first rate, as a share of the peak.", FRACTION)
+    warmup_start_rate: float | None = setting(
+        None, "The same as an absolute rate, whatever the batch size. It wins.", POSITIVE
+    )
     schedule: str = setting(
         "cosine",
         "How the rate falls after the warm-up.",

@@ -5,6 +5,7 @@ import difflib
 import functools
 import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator
@@ -144,10 +145,17 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, functools.partial):
+        named = (f"{key}={_plain(argument)}" for key, argument in value.keywords.items())
+        arguments = ", ".join([*map(str, map(_plain, value.args)), *named])
+        return re.sub(r" at 0x\w+", "", f"{_plain(value.func)}({arguments})")
     if callable(value):
-        function = getattr(value, "func", value)  # Of a `functools.partial`.
-        return getattr(function, "__qualname__", type(function).__qualname__)
-    return list(value) if isinstance(value, tuple) else value
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return (
+        value.item() if getattr(value, "shape", None) == () else value
+    )  # NumPy's numbers are no JSON.
 
 
 def _initials(name: str) -> str:

@@ -1,5 +1,6 @@
 """Files of records that each begin with their length: TFRecord, and OneFlow's OFRecord."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from input_pipeline.errors import DataError
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
 TFRECORD_HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
 _SHARD_NAME = re.compile(r"-(\d+)-of-(\d+)")
+_NUMBERED = re.compile(r"[-_](\d+)$")
 
 
 def checksum(content: bytes) -> bytes:
@@ -50,8 +52,8 @@ def walk(window: Window, checksums: bool) -> Iterator[tuple[Span, Span]]:
         position = end + footer
 
 
-def require_every_shard(paths: Sequence[Path]) -> None:
-    """Names such as `train-00003-of-01024` tell when a copy has stopped half-way."""
+def check_shards(paths: Sequence[Path]) -> list[str]:
+    """Names such as `train-00003-of-01024` prove that a copy is not whole. A gap gets a note."""
     matches = [match for path in paths if (match := _SHARD_NAME.search(path.name))]
     totals = sorted({int(match[2]) for match in matches})
     if len(totals) > 1:
@@ -66,3 +68,8 @@ def require_every_shard(paths: Sequence[Path]) -> None:
             f"{paths[0].parent} has {len(matches)} of the {totals[0]} shards like {paths[0].name}, "
             f"and lacks number {missing}. Copy the rest."
         )
+    numbers = sorted(int(found[1]) for path in paths if (found := _NUMBERED.search(path.stem)))
+    gaps = [before + 1 for before, after in itertools.pairwise(numbers) if after > before + 1]
+    if gaps and not totals:
+        return [f"Shards like {paths[0]} seem to be missing, such as number {gaps[0]}."]
+    return []

@@ -26,6 +26,8 @@ TO_PREPARE: tuple[FileFormat, ...] = (parquet, compressed)
 
 def recognise(path: Path) -> Format | None:
     """The format of a file, by its content."""
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        return None
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     found = next((format for format in IN_PLACE + TO_PREPARE if format.recognises(head)), None)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from input_pipeline import names
-from input_pipeline.containers import tar
+from input_pipeline.containers import records, tar
 from input_pipeline.containers.window import Span, Window, opened
 from input_pipeline.errors import DataError
 from input_pipeline.index import Storage
-from input_pipeline.labels import search
+from input_pipeline.labels import by_path, search
 from input_pipeline.listing import Listing, Scan, Table, Tag
 
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "index", "json")  # WebDataset's.
@@ -40,8 +40,9 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
         named = len(paths) > 1 and not any(map(str.isdigit, path.stem))
         return named or bool(names.SYNSET.fullmatch(path.stem))
 
+    scan.notes.extend(records.check_shards(paths))
     scanned = scan.each(
-        lambda path: _scan_archive(path, f"{path.stem}/" if is_class(path) else "", scan), paths
+        lambda path: _scan_archive(path, path.stem if is_class(path) else "", scan), paths
     )
     tables = [contents.table for contents in scanned]
     listing = Listing.of_tables("tar", Storage.FILE, paths, tables)
@@ -54,10 +55,8 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
                 "as the others have. Write that shard again."
             )
         return listing._replace(format="webdataset")
-    if not scan.label_file and (classes := _classes_of_folders(images)):
-        return listing.tagged(classes, listing.origin)
     inside = [candidate for contents in scanned for candidate in contents.label_files]
-    return search.tag_loose_images(listing, images, scan, inside)
+    return by_path.tag_images(listing, images, scan, inside)
 
 
 def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
@@ -66,11 +65,13 @@ def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
     label_files = []
 
     def walk(window: Window, archive: Span, prefix: str, is_outer: bool) -> None:
+        is_synset = names.SYNSET.fullmatch(prefix.rpartition("/")[2])
         for name, content in tar.members(window, archive):
-            folder, _, file = (prefix + name.removeprefix("./")).rpartition("/")
+            folder, _, file = name.removeprefix("./").lstrip("/").rpartition("/")
             if names.is_litter(file) or _is_litter_folder(folder):
                 continue
-            name = f"{folder}/{file}"
+            # An archive's own name is the class of what lies in no folder.
+            name = f"{prefix if is_synset or not folder else folder}/{file}"
             if content is None:
                 if names.is_image(file):
                     raise DataError(
@@ -82,23 +83,24 @@ def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
                 if len(images) % _REPORT_EVERY == 0:
                     scan.progress(f"Indexing {path.name}", content.end, window.size)
             elif file.endswith(".tar") and is_outer:
-                walk(window, content, f"{name.removesuffix('.tar')}/", is_outer=False)
+                walk(window, content, name.removesuffix(".tar").lstrip("/"), is_outer=False)
             elif file.rpartition(".")[2] in _LABEL_SUFFIXES and content.length < 2**16:
                 if tag := _webdataset_tag(file, window.text(content)):
                     labels[_sample(name)] = tag
-            elif search.may_hold_labels(file, content.length) and names.role_of(file):
-                label_files.append(search.Candidate(path / name.lstrip("/"), path, content))
+            elif search.may_hold_labels(file, content.length):
+                if names.role_of(file) or file.lower().startswith("label"):
+                    label_files.append(search.Candidate(path / name.lstrip("/"), path, content))
+            elif scan.is_certain:
+                scan.pass_over(f"{path}/{name.lstrip('/')}")
 
     contents = _Contents(Table(), [], label_files)
     with opened(path) as window:
         walk(window, Span(0, window.size), prefix, is_outer=True)
-        divided = any(_below_split(name.rpartition("/")[0])[0] for name, _ in images)
-        if not divided and not scan.is_certain:
-            return contents
-        for name, content in images:
+        splits = _splits_of({name.rpartition("/")[0] for name, _ in images})
+        for name, content in images if splits or scan.is_certain else ():
             folder, _, file = name.rpartition("/")
-            role, folder = _below_split(folder)
-            if role == scan.role or not divided:
+            role, folder = splits.get(folder, (scan.role, folder))
+            if role == scan.role:
                 window.place = content.start
                 tag = labels.get(_sample(name), _UNTAGGED) if labels else _UNTAGGED
                 contents.table.add(content.start, content.length, tag)
@@ -128,25 +130,12 @@ def _is_litter_folder(folder: str) -> bool:
     return any(map(names.is_litter, folder.split("/")))
 
 
-@functools.lru_cache(4096)
-def _below_split(folder: str) -> tuple[str | None, str]:
-    """The split that a folder lies in, and its path from there."""
-    parts = folder.strip("/").split("/")
-    for depth, part in enumerate(parts):
-        role = names.role_of(part, exactly=True)
-        # With images straight in it, `train` is more likely a class: the one that runs on rails.
-        if role == names.VALIDATION or (role and depth + 1 < len(parts)):
-            return role, "/".join(parts[depth + 1 :])
-    return None, "/".join(parts)
-
-
-def _classes_of_folders(images: list[str]) -> list[Tag] | None:
-    """The class is the first folder at which the paths part."""
-    folders = {image.rpartition("/")[0] for image in images}
-    if len(folders) < 2:
-        return None
-    shared = len(posixpath.commonpath(list(folders)))
-    tags = {folder: Tag(folder[shared:].lstrip("/").partition("/")[0]) for folder in folders}
-    if Tag("") in tags.values():
-        return None
-    return [tags[image.rpartition("/")[0]] for image in images]
+def _splits_of(folders: set[str]) -> dict[str, tuple[str | None, str]]:
+    """If the paths first part into splits: each folder's split, and its path from there."""
+    shared = len(posixpath.commonpath(list(folders))) if len(folders) > 1 else 0
+    parts = {folder: folder[shared:].lstrip("/").partition("/") for folder in folders}
+    tops = {top for top, _, _ in parts.values()}
+    has_both = {names.TRAIN, names.VALIDATION} <= {names.role_of(top, exactly=True) for top in tops}
+    if len(tops) < 2 or not (has_both or all(map(names.is_split, tops))):
+        return {}
+    return {folder: (names.role_of(top), rest) for folder, (top, _, rest) in parts.items()}

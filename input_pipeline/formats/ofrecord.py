@@ -18,6 +18,7 @@ def recognises(head: bytes) -> bool:
 
 
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
+    scan.notes.extend(records.check_shards(paths))
     return Listing.of_tables("ofrecord", Storage.FILE, paths, scan.each(_scan_part, paths))
 
 

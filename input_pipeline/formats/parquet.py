@@ -23,7 +23,7 @@ def recognises(head: bytes) -> bool:
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     if scan.scratch is None:
         raise NotInPlaceError(f"{paths[0]} is Parquet, which cannot be read in a random order.")
-    records.require_every_shard(paths)
+    scan.notes.extend(records.check_shards(paths))
 
     def scan_file(path: Path) -> tuple[Path, Table, list[str]]:
         import pyarrow.parquet

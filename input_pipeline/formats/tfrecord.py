@@ -30,7 +30,7 @@ def recognises(head: bytes) -> bool:
 
 
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
-    records.require_every_shard(paths)
+    scan.notes.extend(records.check_shards(paths))
     tables = scan.each(functools.partial(scan_shard, _CLASSIC), paths)
     return Listing.of_tables(FORMAT, Storage.TFRECORD, paths, tables)
 

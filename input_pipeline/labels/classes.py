@@ -61,7 +61,12 @@ class ClassMap:
         elif self._by_number and (listing.format == self._train.format or not self._is_named):
             by_number = self._by_number
         else:
-            by_number = dict(enumerate(self.names, self._first_number(listing, tags)))
+            first, listed = self._first_number(listing, tags), self._listed_names(len(self.names))
+            order = listed if listed and set(listed) == set(self.names) else self.names
+            by_number = dict(enumerate(order, first))
+            self._scan.notes.append(
+                f"{listing.origin} numbers the classes. {first} is taken for {order[0]}, and so on."
+            )
         return lambda tag: by_number.get(tag.number or 0)
 
     def _first_number(self, listing: Listing, tags: list[Tag]) -> int:
@@ -71,7 +76,6 @@ class ClassMap:
             return 0
         # ImageNet's devkit counts from 1 too, in an order of its own.
         if count in numbers and not all(map(names.SYNSET.fullmatch, self.names)):
-            self._scan.notes.append(f"The labels in {listing.origin} count from 1.")
             return 1
         raise DataError(
             f"{listing.origin} has labels from {min(filter(None, numbers))} to "
@@ -82,9 +86,8 @@ class ClassMap:
 
     def _stored_names(self) -> dict[int, str]:
         by_number = {t.number: t.name for t in self._train.tags if t.number is not None and t.name}
-        if by_number and not len(set(by_number.values())) == len(by_number) == len(
-            self._train.tags
-        ):
+        counts = {len(by_number), len(set(by_number.values())), len(self._train.tags)}
+        if by_number and len(counts) > 1:
             raise DataError(
                 f"The class names and numbers in {self._train.origin} and its fellow shards "
                 "contradict each other. Keep only the shards of one dataset there."
@@ -117,7 +120,9 @@ class ClassMap:
         for folder in self._scan.near:
             self._scan.stamp(folder)
             for path in (folder / name for name in _NAME_FILES if (folder / name).is_file()):
-                lines = [line for _, line in text.lines_of(self._scan.stamp(path).read_bytes())]
+                lines = [
+                    line.strip() for _, line in text.lines_of(self._scan.stamp(path).read_bytes())
+                ]
                 found = [synset[0] if (synset := names.SYNSET.match(x)) else x for x in lines]
                 if len(set(found)) == len(found) == count:
                     self._scan.notes.append(f"The class names are from {path}.")

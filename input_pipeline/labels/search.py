@@ -22,27 +22,25 @@ class Candidate(NamedTuple):
     archive: Path | None = None
     span: Span | None = None
 
-    def tags_for(self, images: Sequence[str]) -> list[Tag] | None:
+    def tags_for(self, images: Sequence[str], role: str | None) -> list[Tag] | None:
         if self.archive and self.span:
             with self.archive.open("rb") as file:
                 file.seek(self.span.start)
-                return text.tags_for(images, file.read(self.span.length), self.path)
+                return text.tags_for(images, file.read(self.span.length), self.path, role)
         if devkit.is_devkit(self.path):
             return devkit.tags_for(images, self.path)
         with self.path.open("rb") as file:
-            return text.tags_for(images, file.read(_MAX_BYTES), self.path)
+            return text.tags_for(images, file.read(_MAX_BYTES), self.path, role)
 
 
 def may_hold_labels(name: str, size: int) -> bool:
     return name.lower().endswith(_SUFFIXES) and size <= _MAX_BYTES
 
 
-def tag_loose_images(
-    listing: Listing, images: Sequence[str], scan: Scan, inside: Sequence[Candidate] = ()
-) -> Listing:
-    """`images` are the paths of the listing's examples. `inside` are files of their archive."""
-    if not images:
-        return listing
+def by_file(
+    listing: Listing, images: Sequence[str], scan: Scan, inside: Sequence[Candidate]
+) -> Listing | None:
+    """The listing as a label file tags it, if one speaks of these images."""
     candidates = (
         [Candidate(scan.stamp(scan.label_file))] if scan.label_file else _near(scan, inside)
     )
@@ -50,7 +48,7 @@ def tag_loose_images(
     problems = []
     for candidate in candidates:
         try:
-            if tags := candidate.tags_for(images):
+            if tags := candidate.tags_for(images, None if scan.is_alone else scan.role):
                 found[candidate.path] = tags
         except DataError as error:
             problems.append(error)
@@ -69,10 +67,9 @@ def tag_loose_images(
         return listing.tagged(tags, path)
     if problems:
         raise problems[0]
-    in_names = [names.SYNSET.search(image) for image in images]
-    if all(in_names) and not scan.label_file:
-        return listing.tagged((Tag(synset[0]) for synset in in_names if synset), listing.origin)
-    raise DataError(_no_labels(listing.origin, images, scan))
+    if scan.label_file:
+        raise no_labels(listing.origin, images, scan)
+    return None
 
 
 def _near(scan: Scan, inside: Sequence[Candidate]) -> Iterator[Candidate]:
@@ -84,23 +81,23 @@ def _near(scan: Scan, inside: Sequence[Candidate]) -> Iterator[Candidate]:
         kits = [path for path in paths if "devkit" in path.name and devkit.is_devkit(path)]
         for path in texts + kits:
             role = names.role_of(path.name)
-            unnamed = role is None and (len(texts) <= _MAX_UNNAMED or path in kits)
+            unnamed = not names.is_split(path.name) and (len(texts) <= _MAX_UNNAMED or path in kits)
             # A lone folder may be either split.
             if role == scan.role or unnamed or (role and scan.is_alone):
                 yield Candidate(scan.stamp(path))
     yield from (
-        candidate for candidate in inside if names.role_of(candidate.path.name) == scan.role
+        candidate for candidate in inside if names.role_of(candidate.path.name) in (scan.role, None)
     )
 
 
-def _no_labels(origin: Path, images: Sequence[str], scan: Scan) -> str:
+def no_labels(origin: Path, images: Sequence[str], scan: Scan) -> DataError:
     example = images[0].rpartition("/")[2]
     if scan.label_file and scan.label_file.name != devkit.TRUTH:
-        return (
+        return DataError(
             f"{scan.label_file} names none of the images in {origin}. "
             f"Each line should be a name and a class, such as: {example},n01440764"
         )
-    return (
+    return DataError(
         f"{origin} holds {len(images):,} images in no class folder, and no label file for them is "
         "beside it. Put one there, or name it with data.validation_labels: Kaggle's "
         "LOC_val_solution.csv, ILSVRC2012_devkit_t12.tar.gz, or lines such as "

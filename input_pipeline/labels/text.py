@@ -6,7 +6,7 @@ import csv
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from input_pipeline import names
@@ -29,13 +29,15 @@ def lines_of(content: bytes) -> list[_Line]:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = content.decode("cp1252", "replace")  # As Excel saves it in the West.
-    lines = enumerate((line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))), 1)
+    lines = enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), 1)
     return [(number, line) for number, line in lines if line.strip(",;\t |")]
 
 
-def tags_for(images: Sequence[str], content: bytes, path: Path) -> list[Tag] | None:
-    """A tag for each image, or None if the file does not speak of these images."""
-    lines, lookup = lines_of(content), _Lookup(images)
+def tags_for(
+    images: Sequence[str], content: bytes, path: Path, role: str | None = None
+) -> list[Tag] | None:
+    """A tag for each image, or None if the file does not speak of these images of that split."""
+    lines, lookup = lines_of(content), _Lookup(images, role)
     sample = lines[:_SAMPLE_ROWS] + lines[_SAMPLE_ROWS :: max(1, len(lines) // _SAMPLE_ROWS)]
     split, name_column = _find_layout(sample, lookup) or _find_layout(lines, lookup) or (None, 0)
     if split is None:
@@ -44,7 +46,7 @@ def tags_for(images: Sequence[str], content: bytes, path: Path) -> list[Tag] | N
     rows = [(n, cells) for n, cells in rows if name_column < len(cells)]
     used = [(n, cells) for n, cells in rows if lookup.find(cells[name_column])]
     headers = [cells for n, cells in rows if n < used[0][0] and len(cells) == len(used[0][1])]
-    label_column = _label_column(path, used, headers[:1], name_column)
+    label_column = _label_column(path, used, headers[-1:], name_column)
 
     tags: dict[int, tuple[int, Tag]] = {}
     for number, cells in used:
@@ -55,6 +57,10 @@ def tags_for(images: Sequence[str], content: bytes, path: Path) -> list[Tag] | N
                 "Give its whole name."
             )
         tag = _tag(cells[label_column] if label_column < len(cells) else "")
+        if re.fullmatch(r"[\d.]+(\s+[\d.]+)+", tag.name or ""):
+            raise DataError(
+                f"{path}, line {number}: any of {tag.name} could be the class. Keep only that one."
+            )
         if tag == Tag():
             raise DataError(f"{path}, line {number}: {name} has no label. Give it one.")
         first, other = tags.setdefault(found[0], (number, tag))
@@ -73,17 +79,23 @@ def tags_for(images: Sequence[str], content: bytes, path: Path) -> list[Tag] | N
 class _Lookup:
     """Finds images by a name with or without its folders and its extension, in any letter case."""
 
-    def __init__(self, images: Sequence[str]) -> None:
+    def __init__(self, images: Sequence[str], role: str | None) -> None:
         self._images = images
+        self._role = role
         self._by_stem = collections.defaultdict(list)
         for example, image in enumerate(images):
             self._by_stem[self._stem(image)].append(example)
 
     def find(self, name: str) -> list[int]:
-        found = self._by_stem.get(self._stem(name), [])
+        found, whole = self._by_stem.get(self._stem(name), []), "/" + name.replace("\\", "/")
+        folder = whole.rpartition("/")[0].rpartition("/")[2]
+        if self._role and names.is_split(folder) and names.role_of(folder) != self._role:
+            return [
+                e for e in found if whole.endswith(f"/{self._images[e]}") and "/" in self._images[e]
+            ]
         if len(found) > 1:
-            whole = "/" + name.replace("\\", "/")
-            return [e for e in found if whole.endswith(f"/{self._images[e]}")] or found
+            paths = {example: f"/{self._images[example]}" for example in found}
+            return [e for e, p in paths.items() if whole.endswith(p) or p.endswith(whole)] or found
         return found
 
     @staticmethod
@@ -111,18 +123,22 @@ def _cells(split: _Splitter, line: str) -> list[str]:
     return [cell[1:-1] if cell[:1] in "\"'" and cell[-1:] == cell[:1] else cell for cell in cells]
 
 
-def _find_layout(lines: Iterable[_Line], lookup: _Lookup) -> tuple[_Splitter, int] | None:
-    """The way of splitting, and the column, that names the most images."""
-    best, most = None, 0
+def _find_layout(lines: Sequence[_Line], lookup: _Lookup) -> tuple[_Splitter, int] | None:
+    """The way of splitting, and the column, that names the most images.
+
+    Where images have numbers for names, so may other columns. One with extensions wins, and one
+    with no heading, such as the index of pandas, loses.
+    """
+    best, most = None, (False, False, 0)
     for split in _splitters():
-        found = collections.defaultdict(set)
-        for _, line in lines:
-            cells = _cells(split, line)
-            for column, cell in enumerate(cells if len(cells) > 1 else ()):
-                found[column].update(lookup.find(cell)[:1])
-        for column, examples in found.items():
-            if len(examples) > most:
-                best, most = (split, column), len(examples)
+        rows = [cells for _, line in lines if len(cells := _cells(split, line)) > 1]
+        for column in range(max(map(len, rows), default=0)):
+            named = [row[column] for row in rows if column < len(row) and lookup.find(row[column])]
+            count = len({lookup.find(name)[0] for name in named})
+            whole = sum(map(names.is_image, named)) > len(named) / 2
+            score = whole and 2 * count >= most[2], rows[0][column : column + 1] != [""], count
+            if count and score > most:
+                best, most = (split, column), score
     return best
 
 
@@ -137,9 +153,11 @@ def _label_column(
     }
     if len(columns) < 2:
         return next(iter(columns), width)
-    for header, word in itertools.product(headers, _LABEL_HEADERS):
+    for header, form, word in itertools.product(
+        headers, ("{}", r"{}[ _]?(id|name|s|es)"), _LABEL_HEADERS
+    ):
         for column in columns:
-            if word in "".join(header[column : column + 1]).lower():
+            if re.fullmatch(form.format(word), "".join(header[column : column + 1]), re.IGNORECASE):
                 return column
     for column, values in columns.items():
         if all(map(names.SYNSET.match, values)):
@@ -158,8 +176,10 @@ def _tag(cell: str) -> Tag:
 
 def _bare_synsets(images: Sequence[str], lines: list[_Line], path: Path) -> list[Tag] | None:
     """TensorFlow's `imagenet_2012_validation_synset_labels.txt`: a line for each, in name order."""
-    bare = len(lines) == len(images) and all(names.SYNSET.fullmatch(line) for _, line in lines)
+    bare = len(lines) == len(images) and all(
+        names.SYNSET.fullmatch(line.strip()) for _, line in lines
+    )
     if not bare or names.role_of(path.name) != names.VALIDATION:
         return None
     by_name = dict(zip(sorted(images), lines, strict=True))
-    return [Tag(by_name[image][1]) for image in images]
+    return [Tag(by_name[image][1].strip()) for image in images]

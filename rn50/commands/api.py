@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from rn50 import settings
-from rn50.commands import config_file, main
+from rn50.commands import main
 from rn50.config import Config
 from rn50.errors import InputError, RunError, StoppedError
 
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
     from rn50.weights.trained import Weights
 
 _Path = str | os.PathLike[str]
-_BASE = "rn50_4gpu"  # A `Config` travels as its differences from this one.
+_CONFIG_FILE = """
+from rn50 import config, settings
+
+def get_config():
+    settings.update(made := config.Config(), {})
+    return made
+"""
 
 
 def train(config: Config | _Path, workdir: _Path) -> Path:
@@ -27,8 +34,14 @@ def train(config: Config | _Path, workdir: _Path) -> Path:
     `config` is a `Config`, a config file or a bundled name. The run has processes of its own, so
     it is safe beside JAX in yours. A failure raises `rn50.errors.RunError`, or a subclass of it.
     """
-    flags = _flags(config) if isinstance(config, Config) else [f"--config={os.fspath(config)}"]
-    command = [sys.executable, "-m", "rn50", "train", *flags, f"--workdir={os.fspath(workdir)}"]
+    with tempfile.TemporaryDirectory() as folder:
+        file = _as_file(config, folder) if isinstance(config, Config) else os.fspath(config)
+        _run("train", f"--config={file}", f"--workdir={os.fspath(workdir)}")
+    return Path(workdir).expanduser().absolute()
+
+
+def _run(*arguments: str) -> None:
+    command = [sys.executable, "-m", "rn50", *arguments]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # rn50 may not be installed.
     pipe, said = subprocess.PIPE, list[str]()
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, errors="replace", env=env) as run:
@@ -49,7 +62,6 @@ def train(config: Config | _Path, workdir: _Path) -> Path:
         kinds = {kind.exit_code: kind for kind in (InputError, StoppedError)}
         cause = "".join(line for line in said if not line.startswith("Warning: ")).strip()
         raise kinds.get(run.returncode, RunError)(cause)
-    return Path(workdir).expanduser().absolute()
 
 
 def load_weights(weights: _Path) -> "Weights":
@@ -81,26 +93,20 @@ def predict(
     paths = inference.image_files([os.fspath(path) for path in given])
     own = Config()
     own.model.module = config.model.module if config else None
-    return (
-        list(inference.predictions(loaded, trained.configured(loaded, own), paths, top))
-        if paths
-        else []
-    )
+    own = trained.configured(loaded, own, kept=["data.exif_orientation"])
+    return list(inference.predictions(loaded, own, paths, top)) if paths else []
 
 
-def _flags(config: Config) -> list[str]:
+def _as_file(config: Config, folder: str) -> str:
     config.validate()
-    base, flags = settings.to_dict(config_file.load(_BASE)), [f"--config={_BASE}"]
-    for entry in settings.entries(config):
-        if callable(entry.value):
-            raise InputError(
-                f"{entry.key} is code, which a run loads from a file. Put the config in one, with "
-                "a get_config(), and give its path."
-            )
-        if settings.to_dict(config)[entry.key] != base[entry.key]:
-            value = tuple(entry.value) if isinstance(entry.value, list) else entry.value
-            flags.append(f"--config.{entry.key}={value}")
-    return flags
+    if code := [entry.key for entry in settings.entries(config) if callable(entry.value)]:
+        raise InputError(
+            f"{code[0]} is code, which a run loads from a file. Put the config in one, with a "
+            "get_config(), and give its path."
+        )
+    path = Path(folder, "config.py")
+    path.write_text(_CONFIG_FILE.format(ascii(settings.to_dict(config))))
+    return str(path)
 
 
 def _relay(source: IO[str], target: IO[str], kept: list[str]) -> None:

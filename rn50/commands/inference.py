@@ -14,6 +14,7 @@ import numpy as np
 from input_pipeline import names, sources
 from input_pipeline.formats import folders
 from input_pipeline.index import Index, Split
+from input_pipeline.listing import Scan
 from rn50.cluster import host
 from rn50.commands import datasets
 from rn50.config import Config
@@ -62,7 +63,7 @@ def image_files(paths: Sequence[str]) -> list[str]:
     for path in map(os.path.expanduser, paths):
         if os.path.isdir(path):
             with datasets.as_input_errors(), sources.naming_unreadable_files():
-                inside = folders.list_images(Path(path))
+                inside = folders.list_images(Path(path), Scan(names.VALIDATION))
             if not inside:
                 suffixes = " ".join(names.IMAGE_SUFFIXES)
                 raise InputError(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import rn50
 from input_pipeline.sources import Source
-from rn50 import files, settings
+from rn50 import files, settings, text
 from rn50.cluster import allocator, host
 from rn50.cluster import devices as device_choice
 from rn50.cluster.devices import Devices, NoGpuError
@@ -44,6 +44,8 @@ def load_weights(options: Options, config: Config, peers: Peers) -> "Weights":
     peers.phase("loading the weights", compiling=True)  # It may be a long download.
     weights = loading.load(options.values.weights)
     trained.configured(weights, config, options.overridden_keys)
+    if weights.step and peers.is_leader:  # Not on stdout, which has the results.
+        print(f"Using {text.inline(weights.origin)}.", file=sys.stderr)
     return weights
 
 

@@ -47,6 +47,8 @@ def _predict(options: Options, peers: Peers) -> Outcome:
     paths = inference.image_files(options.paths)
     weights = job.load_weights(options, config, peers)
     config.devices = 1
+    # ImageNet's recipes ignore the tag, and people's own photos need it.
+    config.data.exif_orientation |= "data.exif_orientation" not in options.overridden_keys
     devices = device_choice.choose(config, peers)
     runtime.start(devices)
 

@@ -46,6 +46,8 @@ def _prepare(options: Options, peers: Peers) -> Outcome:
     shrink = values.short_side and preparing.Shrink(values.short_side, values.quality)
     with datasets.showing_progress("preparing", peers) as progress:
         receipt = preparing.prepare(source, output, shrink, host.usable_cores(), progress)
+    for note in receipt["notes"]:
+        _log.info(note)
     for name, reason in receipt["bad"].items():
         _log.warning(f"Left out {name}: {reason}.")
     counts = " and ".join(f"{count:,} {split}" for split, count in receipt["splits"].items())

@@ -103,11 +103,19 @@ def _split_to_score(index: Index, weights: Weights) -> Split:
         if divided.fingerprint() == run["data"]["fingerprint"]:
             _log.info("The run trained on this data, so only the images that it held out count.")
             return divided.validation
+    _log.info(f"The data has one split, so all {len(index.train):,} count, any trained on too.")
     return index.train
 
 
 def _relabelled(split: Split, index: Index, weights: Weights) -> Split:
     places = classes.match(index.classes, weights.classes)
+    nameless = any(map(classes.are_only_numbers, (index.classes, weights.classes)))
+    if None in places and nameless and len(index.classes) == len(weights.classes):
+        places = list(range(len(places)))
+        _log.warning(
+            f"The data or the weights have no class names, so {index.classes[0]} is taken for "
+            f"{weights.classes[0]}, and so on in order."
+        )
     used = np.unique(split.labels).tolist()
     if unknown := [index.classes[label] for label in used if places[label] is None]:
         raise InputError(

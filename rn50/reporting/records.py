@@ -46,10 +46,13 @@ class Scores:
         self.by_step[record.step] = to_row(record)
 
     def best(self, ema: bool = False) -> tuple[int, float] | None:
-        """The first step with the highest top-1, and that top-1."""
-        key = "ema_top1" if ema else "top1"
-        scored = [(step, row[key]) for step, row in self.by_step.items() if key in row]
-        return max(scored, key=lambda score: score[1], default=None)
+        """The step with the highest top-1, and that top-1. A tie goes to the lower loss."""
+        top1, loss = ("ema_top1", "ema_loss") if ema else ("top1", "loss")
+        rows = [row for row in self.by_step.values() if top1 in row]
+        best = max(
+            rows, key=lambda r: (r[top1], -(r.get(loss) or math.inf), r["step"]), default=None
+        )
+        return (best["step"], best[top1]) if best else None
 
     def reached_target_at(self, step: int) -> bool:
         row = self.by_step.get(step)

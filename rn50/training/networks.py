@@ -80,10 +80,8 @@ def _users_own(config: Config, classes: int, sizes: dict[str, int]) -> nn.Module
         try:
             model = config.model.module(classes)
             images = jax.ShapeDtypeStruct((2, size, size, 3), jnp.float32)
-            program, (logits, variables) = jax.make_jaxpr(
-                lambda x: model.init_with_output(jax.random.key(0), x, train=False),  # noqa: B023
-                return_shape=True,
-            )(images)
+            trace = jax.make_jaxpr(functools.partial(_as_training_does, model), return_shape=True)
+            program, (logits, variables) = trace(images)
         except Exception as error:  # It is the user's own program, and can fail in any way.
             raise InputError(
                 f"model.module fails at {key}={size}, with {_summary(error)}. Either that size is "
@@ -101,6 +99,8 @@ def _users_own(config: Config, classes: int, sizes: dict[str, int]) -> nn.Module
                 f"model.module has the collections {', '.join(variables) or '(none)'}. "
                 "Give it params, and at most batch_stats besides."
             )
+        if any(leaf.dtype != jnp.float32 for leaf in jax.tree.leaves(variables)):
+            raise InputError("model.module has variables that are not float32. Leave param_dtype.")
         shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(variables)))
         if len(shapes) > 1:
             raise InputError(
@@ -108,6 +108,13 @@ def _users_own(config: Config, classes: int, sizes: dict[str, int]) -> nn.Module
                 "Make the sizes equal, or average over the pixels before its last layer."
             )
     return model
+
+
+def _as_training_does(model: nn.Module, images: jax.Array) -> tuple[Any, Any]:
+    key = jax.random.key(0)
+    variables = model.init(key, images, train=False)
+    logits, _ = model.apply(variables, images, train=True, mutable=True, rngs={"dropout": key})
+    return logits, variables
 
 
 def _try_loss(config: Config, classes: int) -> None:

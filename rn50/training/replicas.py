@@ -41,6 +41,9 @@ class Packing:
             pieces[leaf.dtype.name].append(xp.ravel(xp.asarray(leaf)))
         return {dtype: xp.concatenate(leaves) for dtype, leaves in pieces.items()}
 
+    def zeros(self) -> Packed:
+        return {dtype: np.zeros(flat.shape, dtype) for dtype, flat in self.shapes.items()}
+
     def unpack(self, packed: Packed) -> TrainState:
         ends = dict.fromkeys(packed, 0)
         leaves = []
@@ -83,18 +86,15 @@ class Replicas:
 
     def put(self, state: TrainState | None) -> Packed:
         """Copies process 0's state to every device. The other processes pass None."""
-        if state is None:
-            packed = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._packing.shapes)
-        else:
-            packed = self._packing.pack(state, np)
-        return jax.device_put(from_leader(packed), self._replicated)
+        packed = self._packing.zeros() if state is None else self._packing.pack(state, np)
+        return jax.device_put(broadcast(packed), self._replicated)
 
     def agreed(self, packed: Packed) -> Packed:
         """The state to evaluate and to save. Every process must call it, and `workers` too."""
         return packed
 
     def workers(self, packed: Packed) -> TrainState | None:
-        """Every device's own state, stacked, where these differ."""
+        """Every device's own state, stacked, where these differ. Only process 0 gets it."""
         return None
 
     def checksums(self, packed: Packed) -> list[int]:
@@ -116,12 +116,12 @@ class Replicas:
         yield from in_flight
 
 
-def from_leader(packed: Packed) -> Packed:
-    """Process 0's NumPy buffers. They travel as a sum, which only integers survive bit for bit."""
+def broadcast(packed: Packed, source: int = 0) -> Packed:
+    """One process's NumPy buffers. They travel as a sum, which only integers survive exactly."""
     if jax.process_count() == 1:
         return packed
     bits = {dtype: flat.view(f"u{flat.itemsize}") for dtype, flat in packed.items()}
-    bits = multihost_utils.broadcast_one_to_all(bits)
+    bits = multihost_utils.broadcast_one_to_all(bits, jax.process_index() == source)
     return {dtype: np.asarray(flat).view(dtype) for dtype, flat in bits.items()}
 
 

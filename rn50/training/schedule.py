@@ -60,7 +60,10 @@ class Schedule:
     def learning_rate(self, finished_steps: ArrayLike) -> jax.Array:
         """The rate of the next update. Neither the first nor the last update has a rate of 0."""
         step = jnp.asarray(finished_steps, jnp.float32)
-        start, warmup = self.config.optimizer.warmup_start_fraction, max(self.warmup_steps, 1)
+        optimizer, warmup = self.config.optimizer, max(self.warmup_steps, 1)
+        start = optimizer.warmup_start_fraction
+        if optimizer.warmup_start_rate:
+            start = optimizer.warmup_start_rate / max(self.peak_rate, optimizer.warmup_start_rate)
         rising = start + (1 - start) * step / warmup if start else (step + 1) / warmup
         return self.peak_rate * jnp.where(step < self.warmup_steps, rising, self._decay(step))
 

@@ -40,7 +40,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainSt
 
     sums = sum_over_passes(one_pass, batch, _group_keys(recipe, state.step, batch))
     # Communication stays outside the gradient, which would otherwise sum twice.
-    grads, (loss, batch_stats) = recipe.rule.combine(sums, state.step, batch, recipe.forward_order)
+    grads, (loss, batch_stats) = recipe.rule.combine(sums, batch, recipe.forward_order)
 
     rate = recipe.schedule.learning_rate(state.step)
     updates, opt_state = recipe.optimizer(rate).update(grads, state.opt_state, state.params)
@@ -58,6 +58,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> tuple[TrainSt
     diverged = ~jnp.isfinite(loss)
     if in_float16:
         updated, diverged = _unless_overflowed(state, updated, (grads, loss, batch_stats))
+    loss, diverged = recipe.rule.report(loss, diverged, updated.step, batch)
     return recipe.rule.exchange(updated), StepMetrics(loss, rate, diverged)
 
 

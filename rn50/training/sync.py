@@ -25,8 +25,13 @@ class Rule(Protocol):
     def start(self, state: TrainState, devices: int) -> TrainState:
         """One device's first state, from the state that all agree on."""
 
-    def combine(self, sums: Sums, step: Array, batch: Batch, order: Order) -> Sums:
+    def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
         """From this device's share of the batch's means, to the means that it updates with."""
+
+    def report(
+        self, loss: Array, diverged: Array, step: Array, batch: Batch
+    ) -> tuple[Array, Array]:
+        """From this device's loss and verdict on that step, to those that the host sees."""
 
     def exchange(self, state: TrainState) -> TrainState:
         """What follows the update."""
@@ -54,8 +59,13 @@ class Bsp:
     def start(self, state: TrainState, devices: int) -> TrainState:
         return state
 
-    def combine(self, sums: Sums, step: Array, batch: Batch, order: Order) -> Sums:
+    def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
         return psum_in_buckets(sums[0], order, sums[1], self.precision)
+
+    def report(
+        self, loss: Array, diverged: Array, step: Array, batch: Batch
+    ) -> tuple[Array, Array]:
+        return loss, diverged
 
     def exchange(self, state: TrainState) -> TrainState:
         return state
@@ -72,15 +82,22 @@ class _Workers:
     schedule: Schedule
     devices_differ: ClassVar[bool] = True
 
-    def combine(self, sums: Sums, step: Array, batch: Batch, order: Order) -> Sums:
-        share = batch.weights.sum() / self.config.batch_size
-        grads, (loss, batch_stats) = jax.tree.map(lambda part: part / share, sums)
-        # Not even the loss travels, unless it is to be logged.
-        logged = self.schedule.logs_at(step + 1)
-        return grads, (
-            lax.cond(logged, lambda: lax.psum(share * loss, AXIS), lambda: loss),
-            batch_stats,
-        )
+    def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
+        return jax.tree.map(lambda part: part / self._share(batch), sums)
+
+    def report(
+        self, loss: Array, diverged: Array, step: Array, batch: Batch
+    ) -> tuple[Array, Array]:
+        """Not even the loss travels, unless it is to be logged."""
+
+        def everyones() -> tuple[Array, Array]:
+            mean, count = psum_flat((self._share(batch) * loss, diverged.astype(loss.dtype)))
+            return mean, count > 0
+
+        return lax.cond(self.schedule.logs_at(step), everyones, lambda: (loss, diverged))
+
+    def _share(self, batch: Batch) -> Array:
+        return batch.weights.sum() / self.config.batch_size
 
     def _mean(self, state: TrainState, weight: Array | float) -> TrainState:
         """Counts are equal on all devices, and the least loss scale is safe for all."""

@@ -1,16 +1,16 @@
 """The `jax.pmap` boundary for sync rules under which every device holds a state of its own."""
 
+import operator
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from rn50.training.recipe import Recipe
 from rn50.training.reduction import AXIS
-from rn50.training.replicas import Packed, Packing, Replicas, Update, from_leader
-from rn50.training.state import TrainState
+from rn50.training.replicas import Packed, Packing, Replicas, Update, broadcast
+from rn50.training.state import TrainState, Tree
 
 
 def replicas_for(recipe: Recipe, devices: Sequence[jax.Device]) -> Replicas:
@@ -55,30 +55,30 @@ class Workers(Replicas):
 
     def put(self, state: TrainState | None) -> Packed:
         """A state without `workers` starts every device from the same weights."""
-        count, local = self._count, self._local
-        if state is None:
-            rows = {k: np.zeros((count, *s.shape), s.dtype) for k, s in self._own.shapes.items()}
-        else:
-            each = (
-                [self._rule.start(state, count)] * count
-                if state.workers is None
-                else [jax.tree.map(lambda x, n=n: x[n], state.workers) for n in range(count)]
-            )
-            rows = jax.tree.map(
-                lambda *flat: np.stack(flat), *(self._own.pack(s, np) for s in each)
-            )
-        first = jax.process_index() * local
-        own = {dtype: flat[first : first + local] for dtype, flat in from_leader(rows).items()}
-        return jax.device_put(own, self._split)
+        rows = []
+        for device in range(self._count):  # One at a time, or every host would hold them all.
+            if state is None:
+                own = self._own.zeros()
+            elif state.workers is None:
+                own = self._own.pack(self._rule.start(state, self._count), np)
+            else:
+                own = self._own.pack(jax.tree.map(operator.itemgetter(device), state.workers), np)
+            own = broadcast(own)
+            if device // self._local == jax.process_index():
+                rows.append(own)
+        return jax.device_put(_stacked(rows), self._split)
 
     def agreed(self, packed: Packed) -> Packed:
         return self._consensus(packed)
 
-    def workers(self, packed: Packed) -> TrainState:
-        rows = jax.tree.map(np.array, packed)
-        if jax.process_count() > 1:
-            rows = multihost_utils.process_allgather(rows, tiled=True)
-        each = [
-            self._own.unpack({k: flat[n] for k, flat in rows.items()}) for n in range(self._count)
-        ]
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+    def workers(self, packed: Packed) -> TrainState | None:
+        local, each = jax.tree.map(np.array, packed), []
+        for process, row in np.ndindex(jax.process_count(), self._local):
+            own = broadcast(jax.tree.map(operator.itemgetter(row), local), process)
+            if jax.process_index() == 0:
+                each.append(self._own.unpack(own))
+        return _stacked(each) if each else None
+
+
+def _stacked(trees: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -24,13 +24,14 @@ def numbered(count: int) -> tuple[str, ...]:
 
 
 def match(wanted: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Where each wanted class is among the known ones. Numbers stand for places in a whole set."""
-    if len(wanted) == len(known) and set(wanted) != set(known):
-        for names in (wanted, known):
-            if list(names) == list(map(str, range(len(names)))):
-                return list(range(len(names)))
+    """Where each wanted class is among the known ones, by name."""
     places = {name: place for place, name in enumerate(_as_synsets(known))}
     return [places.get(name) for name in _as_synsets(wanted)]
+
+
+def are_only_numbers(names: Sequence[str]) -> bool:
+    """As a dataset or a file without class names has them."""
+    return list(names) == list(map(str, range(len(names))))
 
 
 def _as_synsets(names: Sequence[str]) -> list[str]:

@@ -56,8 +56,8 @@ def read(path: Path, origin: str) -> Weights:
     config.model.name = network
     config.validate()
     names = tuple(map(str, names)) if len(names) == count else classes.numbered(count)
-    if classes.match(names, classes.numbered(count)) == list(range(count)) and count == 1000:
-        names = classes.numbered(count)
+    if classes.match(names, list(classes.imagenet())) == list(range(len(classes.imagenet()))):
+        names = tuple(classes.imagenet())
     counters = {name: array for name, array in tensors.items() if name.endswith(naming.COUNTER)}
     chosen = {key: value for key, value in settings.to_dict(config).items() if key in KEYS}
     return Weights(origin, variables, names, chosen, _counters=counters)
@@ -66,7 +66,7 @@ def read(path: Path, origin: str) -> Weights:
 def serialized(weights: Weights) -> bytes:
     own = weights.settings
     variant = own["model.module"] or own["model.name"] + " with BlurPool" * own["model.blur_pool"]
-    if variant not in naming.NETWORKS:
+    if own["model.module"] or variant not in naming.NETWORKS:
         raise InputError(
             f"{weights.origin} is {variant}, which has no form in torchvision: that has "
             f"{', '.join(naming.NETWORKS)}. rn50's own commands take the run folder as it is."

@@ -7,6 +7,7 @@ from pathlib import Path
 from rn50 import files, settings
 from rn50.cluster.peers import Peers
 from rn50.config import Config
+from rn50.errors import InputError
 from rn50.training.networks import HEAD
 from rn50.training.recipe import Recipe
 from rn50.training.state import Tree
@@ -31,6 +32,9 @@ def adopt(config: Config, kept: Collection[str], folder: Path, peers: Peers) -> 
             trained.require_module(weights, config)
             theirs = weights.settings
     adopted = {key: theirs[key] for key in NETWORK_KEYS if key in theirs and key not in kept}
+    before = settings.to_dict(config)
+    if changed := [f"{key}={value}" for key, value in adopted.items() if value != before[key]]:
+        _log.info(f"init_from brings {', '.join(changed)}.")
     settings.update(config, peers.from_leader("init_from", adopted))
     return weights
 
@@ -40,9 +44,12 @@ def first_variables(weights: Weights, recipe: Recipe, names: list[str]) -> Tree:
     params = dict(weights.variables["params"])
     places = classes.match(names, weights.classes)
     wanted = recipe.state_shapes.variables
-    keeps_head = None not in places and not (
-        names[0].isdecimal() and weights.classes != tuple(names)
-    )
+    keeps_head = None not in places and not classes.are_only_numbers(names)
+    if HEAD not in params and weights.classes != tuple(names):
+        raise InputError(
+            f"{weights.origin} has other classes than this data, and no layer called {HEAD} to "
+            f"replace. Train it with its last layer named {HEAD}."
+        )
     if HEAD in params and keeps_head:
         params[HEAD] = {name: array[..., places] for name, array in params[HEAD].items()}
     elif HEAD in params:
@@ -51,6 +58,6 @@ def first_variables(weights: Weights, recipe: Recipe, names: list[str]) -> Tree:
     variables = weights.variables | {"params": params}
     network = "model.module" if recipe.config.model.module else recipe.config.model.name
     trained.require_fit(variables, wanted, weights.origin, network)
-    head = "its own head" if keeps_head else f"a new head for {len(names):,} classes"
+    head = "its own head" if HEAD in params else f"a new head for {len(names):,} classes"
     _log.info(f"Starting from {weights.origin}, with {head}.")
     return variables

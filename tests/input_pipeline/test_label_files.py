@@ -20,6 +20,7 @@ FORMS = {
     "the class first": "class,file\nant,a.JPEG\nqueen bee,b c.png\nant,é.jpg",
     "an index from pandas": ",file,label\n0,a.JPEG,ant\n1,b c.png,queen bee\n2,é.jpg,ant",
     "a title, and others": "My labels\nz.jpg,cat\nA.jpeg,ant\nb c,queen bee\ne\u0301,ant\na,ant",
+    "a wider class too": "file,superclass,class\na,x,ant\nb c,x,queen bee\né,x,ant",
     "Windows paths": "C:\\val\\a.JPEG,ant\nC:\\val\\b c.png,queen bee\nC:\\val\\é.jpg,ant",
 }
 
@@ -44,6 +45,15 @@ def test_numbers_stay_numbers_also_as_a_spreadsheet_writes_them():
     assert tags("a.JPEG 2\nb c.png 0.0\né.jpg 010") == [Tag(number=n) for n in (2, 0, 10)]
 
 
+@pytest.mark.parametrize("suffix", [".png", ""])
+def test_the_index_of_pandas_and_other_splits_rows_name_no_images(suffix):
+    rows = ",file,label\n0,{}2{s},c\n1,{}0{s},a\n2,{}1{s},b\n".replace("{s}", suffix)
+    images, expected = ["0.png", "1.png", "2.png"], list(map(Tag, "abc"))
+    assert tags(rows.replace("{}", ""), images) == expected
+    both = rows.replace("{}", "val/") + f"3,train/0{suffix},z"
+    assert text.tags_for(images, both.encode(), Path("f"), "validation") == expected
+
+
 def test_images_named_by_numbers_are_not_taken_for_the_labels():
     assert tags("id,label\n0,1\n1,0\n2,1", ["0.png", "1.png", "2.png"]) == [
         Tag(number=n) for n in (1, 0, 1)
@@ -58,6 +68,7 @@ def test_images_named_by_numbers_are_not_taken_for_the_labels():
         ("a,ant\nb c\né,ant", IMAGES, "f, line 2: b c has no label"),
         ("a,ant\né,ant", IMAGES, "f has no label for 1 of the images, such as b c.png"),
         ("a,1,2\nb c,3,4\né,5,6", IMAGES, "f, line 1: it has 3 columns"),
+        ("a 1 500\né 2 375", ["a.jpg", "é.jpg"], "f, line 1: any of 1 500 could be the class"),
         ("x,ant\na,ant", ["a.jpg", "a.png"], "f, line 2: a could be a.jpg or a.png"),
     ],
 )

@@ -91,10 +91,63 @@ def test_the_content_tells_the_format_whatever_the_name(tmp_path):
     assert index_of(tmp_path).format == "tfrecord"
 
 
-def test_a_class_called_train_is_no_split(tmp_path):
-    for name, example in zip(("bus", "train", "val_d_isere"), TRAIN, strict=False):
-        put(tmp_path / name / example.name, example.content)
-    assert index_of(tmp_path).classes == ("bus", "train", "val_d_isere")
+def tree(*folders):
+    return [(f"{folder}/{number}.jpg", TRAIN[0].content) for folder in folders for number in "01"]
+
+
+def both_ways(files, root, archived):
+    if archived:
+        return put(root / "all.tar", layouts.tar(files)).parent
+    return [put(root / name, content) for name, content in files] and root
+
+
+@pytest.mark.parametrize("archived", [False, True])
+@pytest.mark.parametrize(
+    ("files", "classes", "validation"),
+    [
+        (tree("bus", "train", "val_d_isere"), ("bus", "train", "val_d_isere"), 0),
+        (
+            tree("bus", "train_interior", "train_station"),
+            ("bus", "train_interior", "train_station"),
+            0,
+        ),
+        (tree("bullet_train/day", "bullet_train/night", "bus/day"), ("bullet_train", "bus"), 0),
+        (tree("trainset/a", "trainset/b", "valset/b"), ("a", "b"), 2),
+        (
+            tree("x_train/x_train/a", "x_train/x_train/b", "x_val/x_val/b", "x_test/c"),
+            ("a", "b"),
+            2,
+        ),
+        (tree("pets/images/a", "pets/images/b"), ("a", "b"), 0),
+        ([*tree("train", "test"), ("train.csv", b"0,b\n1,a")], ("a", "b"), 0),
+        (
+            [
+                *tree("train/0"),
+                *tree("train/1")[:1],
+                ("train.csv", b"0/0.jpg,a\n0/1.jpg,b\n1/0.jpg,a"),
+            ],
+            ("a", "b"),
+            0,
+        ),
+        ([*tree("train/a", "train/b", "val/a"), ("train/kit/read.me", b"")], ("a", "b"), 2),
+    ],
+)
+def test_splits_wrappers_and_classes_are_told_apart(files, classes, validation, archived, tmp_path):
+    index = index_of(both_ways(files, tmp_path, archived))
+    assert (index.classes, len(index.validation)) == (classes, validation)
+
+
+def test_what_is_left_out_or_assumed_is_noted(tmp_path):
+    layouts.webdataset(tmp_path / "wds")
+    (tmp_path / "wds/imagenet-train-000001.tar").rename(tmp_path / "wds/imagenet-train-000005.tar")
+    assert "seem to be missing, such as number 1" in index_of(tmp_path / "wds").notes[0]
+    root = layouts.write("flat, with Caffe's list", tmp_path / "flat")
+    put(root / f"train/{SYNSETS[0]}/IMG_1.HEIC", b"")
+    put(root / "classes.txt", "\n".join(SYNSETS[::-1]))
+    index = index_of(root)
+    assert index.validation.labels.tolist() == [2 - example.label for example in VAL]
+    for note in ("IMG_1.HEIC", f"0 is taken for {SYNSETS[2]}"):
+        assert note in " ".join(index.notes)
 
 
 def test_without_a_validation_split_a_seeded_share_of_each_class_is_held_out(folders):
@@ -176,6 +229,32 @@ REFUSALS = {
     "two validation folders": (
         _then("folders", lambda root: shutil.copytree(root / "val", root / "valid")),
         "holds both val and valid",
+    ),
+    "a class that is a dead link": (
+        _then("folders", lambda root: (root / "train/n09999999").symlink_to("gone")),
+        "n09999999 is a link that leads nowhere",
+    ),
+    "a split that is a dead link": (
+        lambda root: (
+            layouts.class_folders(root / "train", TRAIN),
+            (root / "val").symlink_to("gone"),
+        ),
+        "Cannot use .*val: No such file",
+    ),
+    "a split that is one empty shard": (
+        lambda root: (layouts.class_folders(root / "train", TRAIN), put(root / "val-0-of-1", b"")),
+        "val-0-of-1 is in no format",
+    ),
+    "an archive beside its own parts": (
+        _then(
+            "an archive for each class",
+            lambda root: put(root / "train/all_train.tar", layouts.tar([])),
+        ),
+        "holds both all_train.tar and n01440764.tar",
+    ),
+    "splits or classes": (
+        lambda root: both_ways(tree("train/a", "train/b", "extra/a"), root, archived=False),
+        "could be splits or classes",
     ),
     "two datasets": (
         lambda root: [layouts.folders(root / name) for name in "ab"],

@@ -58,6 +58,14 @@ def test_it_carries_on_and_half_an_output_is_no_dataset(folders, tmp_path, monke
     assert jobs.snapshot(tmp_path / "out") == before
 
 
+def test_changed_labels_are_not_taken_for_the_finished_work(tmp_path):
+    root = layouts.write("flat, with Caffe's list", tmp_path / "data")
+    prepare(root, tmp_path / "out")
+    layouts.put(root / "val.txt", "".join(f"{example.name} 0\n" for example in layouts.VAL))
+    with pytest.raises(DataError, match="labels have changed"):
+        prepare(root, tmp_path / "out")
+
+
 def test_downscaling_keeps_the_shape_and_the_orientation_and_names_bad_images(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -49,7 +49,7 @@ def test_predict_prints_or_writes_plain_text_and_one_bad_image_stops_nothing(
     (tmp_path / "broken.jpg").write_bytes(b"no image")
     arguments = f"--weights={reference}", "broken.jpg", NASTY, folders / "val/cat", "--top=2"
     shown = jobs.rn50("predict", *arguments, cwd=tmp_path).expect()
-    assert shown.err == "Warning: Skipping broken.jpg: it is not an image.\n"
+    assert shown.err.splitlines()[1:] == ["Warning: Skipping broken.jpg: it is not an image."]
     assert shown.out.startswith("=2+3\\x1b[31m <b>&\\n.jpg\n")
     assert shown.out.count("\n") == 13 * 3
 

@@ -1,7 +1,9 @@
 """What a config can switch on in the step."""
 
 import functools
+import json
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from rn50.commands import config_file
+from rn50.config import Config, ModelConfig
 from rn50.errors import InputError
 from rn50.models import pooling, tuning
+from rn50.settings import to_dict
 from rn50.training import evaluation
 from rn50.training.layout import Layout
 from rn50.training.recipe import Recipe
@@ -73,6 +77,28 @@ def test_a_users_loss_is_the_one_that_is_minimised():
     assert recipe.losses(logits, np.eye(10)[[0]]) == pytest.approx(
         -(0.75**2) * np.log(0.25), rel=1e-5
     )
+
+
+def test_a_users_module_that_fails_only_in_training_is_refused_at_once():
+    class Synced(nn.Module):
+        classes: int
+
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.Dense(self.classes)(
+                nn.BatchNorm(not train, axis_name="batch")(x).mean((1, 2))
+            )
+
+    config = Config(model=ModelConfig(module=Synced))
+    with pytest.raises(InputError, match=r"model\.module fails .* unbound axis name"):
+        Recipe.from_config(config, 10, 1024, "float32")
+
+
+def test_numpys_numbers_and_a_functions_arguments_are_stored_as_plain_values():
+    config = Config(loss=functools.partial(np.power, gamma=np.float32(2)))
+    config.data.mean = tuple(np.float32([0.5] * 3))
+    stored = json.loads(json.dumps(to_dict(config)))
+    assert (stored["loss"], stored["data.mean"]) == ("power(gamma=2.0)", [0.5] * 3)
 
 
 def test_what_is_off_leaves_no_trace_in_the_program():

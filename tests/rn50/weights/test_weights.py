@@ -115,7 +115,7 @@ def test_a_pickle_is_refused_unopened_with_the_line_that_converts_it(tmp_path):
 
 
 def test_a_run_gives_its_best_its_latest_or_a_step(reference):
-    best = max(jobs.rows(reference, "eval"), key=lambda row: row["top1"])["step"]
+    best = max(jobs.rows(reference, "eval"), key=lambda row: (row["top1"], -row["loss"]))["step"]
     for typed, step in (
         ("", best),
         (":best", best),
@@ -138,7 +138,7 @@ def test_a_run_gives_its_best_its_latest_or_a_step(reference):
         tensor_files.serialized(weights)
 
 
-def test_classes_match_by_synset_by_words_or_as_a_whole_set_by_number():
+def test_classes_match_by_synset_or_by_words_and_never_by_chance():
     synsets, words = list(classes.imagenet()), list(classes.imagenet().values())
     assert (len(synsets), synsets == sorted(synsets), classes.readable(synsets[0])) == (
         1000,
@@ -151,11 +151,8 @@ def test_classes_match_by_synset_by_words_or_as_a_whole_set_by_number():
         None,
         None,
     ]
-    assert (
-        classes.match(words, synsets)
-        == classes.match(list(map(str, range(1000))), synsets)
-        == list(range(1000))
-    )
+    assert classes.match(words, synsets) == list(range(1000))
+    assert classes.match(["cat", "dog"], ["0", "1"]) == [None, None]
     assert classes.match(["b", "a"], ["a", "b"]) == [1, 0]
 
 
