@@ -69,8 +69,9 @@ def _decode_window(example: Example, upright: bool) -> tf.Tensor:
         top, left, *extent = tf.unstack(example.window)
         return tf.slice(tf.ensure_shape(pixels, [None, None, 3]), [top, left, 0], [*extent, 3])
 
-    def with_pillow(content: bytes) -> np.ndarray:
-        return pictures.decode(content, upright)
+    def with_pillow(content: bytes | np.ndarray) -> np.ndarray:
+        """Outside a graph, TensorFlow wraps the bytes in an array."""
+        return pictures.decode(content if isinstance(content, bytes) else content.item(), upright)
 
     decoders = {
         Decoder.JPEG: lambda: tf.io.decode_and_crop_jpeg(

@@ -1,11 +1,14 @@
 """Starts JAX on the chosen devices, joined to the other processes."""
 
+import multiprocessing
 import os
 import platform
 import socket
 import zlib
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -14,8 +17,10 @@ from rn50.cluster import xla_flags
 from rn50.cluster.devices import Devices
 from rn50.cluster.launch import join_address
 from rn50.cluster.peers import Peers
+from rn50.cluster.worker import die_with
 from rn50.errors import InputError
 
+_T = TypeVar("_T")
 _NEVER = 7 * 24 * 3600  # For JAX's own deadlines, which abort without naming the cause.
 
 
@@ -73,6 +78,18 @@ def start(
 def keep_off_gpus() -> None:
     """For light work, which should not take a GPU's memory from a run."""
     jax.config.update("jax_platforms", "cpu")
+
+
+def before_start(function: Callable[[str], _T], argument: str) -> _T:
+    """Calls it in a child. Orbax would start JAX here, before its devices have been chosen."""
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, fork, _as_helper_of, (os.getpid(),)) as child:
+        return child.submit(function, argument).result()
+
+
+def _as_helper_of(parent: int) -> None:
+    die_with(parent)
+    keep_off_gpus()
 
 
 def _join(coordinator: Coordinator, devices: Devices) -> None:

@@ -39,10 +39,11 @@ def begin(options: Options, peers: Peers, json_on_stdout: bool = False) -> Confi
 
 def load_weights(options: Options, config: Config, peers: Peers) -> "Weights":
     """Also changes the config to suit them, but for what the command line has set."""
-    from rn50.weights import loading, trained  # These import JAX.
+    from rn50.cluster import runtime  # These import JAX.
+    from rn50.weights import loading, trained
 
     peers.phase("loading the weights", compiling=True)  # It may be a long download.
-    weights = loading.load(options.values.weights)
+    weights = runtime.before_start(loading.load, options.values.weights)
     trained.configured(weights, config, options.overridden_keys)
     if weights.step and peers.is_leader:  # Not on stdout, which has the results.
         print(f"Using {text.inline(weights.origin)}.", file=sys.stderr)

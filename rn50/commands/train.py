@@ -84,9 +84,8 @@ def _train(options: Options, peers: Peers) -> Outcome:
             _log.warning(f"Training will skip {bad.name}: {bad.reason}.")
         _log.info("Dry run: the config, the data and the run folder are fine. Nothing was written.")
         return Outcome("finished")
-    outcome = run.Run(recipe, job.layout, job.devices, job.batches, job.data, folder, peers).start(
-        first
-    )
+    this_run = run.Run(recipe, job.layout, job.devices, job.batches, job.data, folder, peers)
+    outcome = this_run.start(first)
     if outcome.state == "finished" and config.data.path == str(paths.DEMO_DATA):
         _log.info(
             _AFTER_THE_DEMO.format(

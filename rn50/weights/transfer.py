@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rn50 import files, settings
+from rn50.cluster import runtime
 from rn50.cluster.peers import Peers
 from rn50.config import Config
 from rn50.errors import InputError
@@ -28,7 +29,7 @@ def adopt(config: Config, kept: Collection[str], folder: Path, peers: Peers) -> 
         if files.saved_steps(folder):
             theirs = (files.read_json(folder / files.CONFIG) or {}).get("config", {})
         else:
-            weights = loading.load(config.init_from)
+            weights = runtime.before_start(loading.load, config.init_from)
             trained.require_module(weights, config)
             theirs = weights.settings
     adopted = {key: theirs[key] for key in NETWORK_KEYS if key in theirs and key not in kept}

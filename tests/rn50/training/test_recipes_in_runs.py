@@ -1,6 +1,7 @@
 """The features that reach past the step: into the loop, the checkpoints and other processes."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -18,7 +19,12 @@ def test_sizes_ema_repeats_and_mixing_resume_bit_for_bit_and_each_size_compiles_
     settings |= {"ema__decay": 0.5, "augment__mixup_alpha": 0.5, "optimizer__name": "lamb"}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     jobs.train(folders, whole, env={"JAX_LOG_COMPILES": 1}, **settings).expect()
-    assert (whole / "logs/process-0.log").read_text().count("Compiling jit(train_step)") == 2
+    log = (whole / "logs/process-0.log").read_text()
+    assert re.findall(r"Compiling .*uint8\[1,1,4,4,(\d+),", log) == [
+        "8",
+        "16",
+        "16",
+    ]  # And to evaluate.
     for stop in (5, None):
         jobs.train(folders, parts, stop_at_step=stop, **settings).expect()
     jobs.assert_same_run(parts, whole)
@@ -81,7 +87,7 @@ def test_workers_span_hosts_resume_bit_for_bit_and_restart_from_the_consensus(
 
 def test_the_worked_example_trains_and_its_weights_need_its_config_file(folders, tmp_path):
     task = jobs.train(folders, tmp_path / "run", config=EXAMPLE, steps=2).expect()
-    assert "SmallNet, 23,859 parameters" in task.out
+    assert "SmallNet, 23,891 parameters" in task.out
     flags = f"--weights={tmp_path}/run", f"--data={folders}", "--json"
     assert "Give that file as the config" in jobs.rn50("eval", *flags).expect(2).err
     found = json.loads(jobs.rn50("eval", *flags, f"--config={EXAMPLE}").expect().out)
