@@ -18,13 +18,13 @@ PREFIX = "hf:"
 def downloaded(repository: str) -> Iterator[Path]:
     """The path of the weights. What is in the cache needs no network."""
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors, utils
 
     if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
+        utils.disable_progress_bars()
     with contextlib.ExitStack() as stack:
         cache = paths.cache_dir("hub") if os.environ.get("RN50_CACHE") else None
-        if not _can_write(cache or Path(huggingface_hub.constants.HF_HUB_CACHE)):
+        if not _can_write(cache or Path(constants.HF_HUB_CACHE)):
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
         def fetch(name: str) -> Path:

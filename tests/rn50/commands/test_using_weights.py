@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -144,3 +145,22 @@ def test_fine_tuning_is_one_command_and_beats_training_from_scratch(tmp_path):
         jobs.rows(tmp_path / name, "eval")[-1]["top1"] for name in ("tuned", "scratch")
     )
     assert tuned > scratch + 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", ["resnet18", "resnet50"])
+def test_a_trained_export_gives_the_same_logits_in_torchvision_and_timm(network, folders, tmp_path):
+    if not (python := os.environ.get("TORCH_PYTHON")):
+        pytest.skip("needs TORCH_PYTHON, a Python that has torchvision, timm and safetensors")
+    sizes = {"data__train_size": 48, "data__eval_size": 48, "group_size": 16, "steps": 3}
+    jobs.train(folders, tmp_path / "run", model__name=network, **sizes).expect()
+    paths = [tmp_path / name for name in ("w.safetensors", "images.npy", "logits.npy")]
+    jobs.rn50("export", f"--weights={tmp_path}/run", f"--output={paths[0]}").expect()
+    np.save(paths[1], images := np.random.default_rng(0).standard_normal((4, 48, 48, 3), "f4"))
+    jobs.Task(
+        [python, data.ROOT / "tests/rn50/weights/check_in_pytorch.py", network, *paths]
+    ).expect()
+    weights = rn50.load_weights(tmp_path / "run")
+    ours = jax.jit(weights.model.apply, static_argnums=2)(weights.variables, images, False)
+    print(f"{network}: logits within {np.abs(np.load(paths[2]) - ours).max():.1e}")
+    np.testing.assert_allclose(np.load(paths[2]), [ours, ours], atol=1e-3, rtol=0)
