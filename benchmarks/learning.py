@@ -39,7 +39,7 @@ def sync(options: argparse.Namespace, scratch: Path) -> bool:
     top1 = {}
     for rule in ("bsp", "easgd", "gosgd"):
         config = config_file.load("demo", ["--config.devices=4", f"--config.sync.rule={rule}"])
-        config.eval_every_epochs, config.log_every = 0, 1000
+        config.epochs, config.eval_every_epochs, config.log_every = options.epochs, 0, 1000
         top1[rule] = _final_top1(config, scratch / rule)
     print("\n" + ", ".join(f"{rule} {value:.1%}" for rule, value in top1.items()))
     return min(top1.values()) >= top1["bsp"] - 0.03
@@ -61,6 +61,7 @@ def main() -> None:
         default="/usr/share/datasets/fashion-mnist",
         help="where `apt-get install dataset-fashion-mnist` has put it",
     )
+    parser.add_argument("--epochs", type=int, default=40, help="for sync")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(not measures[options.what](options, Path(scratch)))

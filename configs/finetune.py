@@ -12,6 +12,7 @@ def get_config() -> Config:
     config.model.name = "resnet18"  # Other weights bring their own.
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 0.008  # 0.0005 at this batch size.
+    config.optimizer.head_rate_factor = 40  # It starts from nothing, and has few steps.
     config.optimizer.warmup_epochs = 0.5
     config.optimizer.momentum = 0.9
     config.optimizer.weight_decay = 0.01

@@ -136,6 +136,9 @@ class OptimizerConfig(Section):
     learning_rate: float = setting(
         0.256, "Peak rate for 256 images. It is scaled by `batch_size` / 256.", NOT_NEGATIVE
     )
+    head_rate_factor: float = setting(
+        1.0, "Multiplies the rate of the layer called `head`, which may be new.", POSITIVE
+    )
     warmup_epochs: float = setting(5.0, "Length of the linear warm-up.", NOT_NEGATIVE)
     warmup_start_fraction: float = setting(0.0, "The first rate, as a share of the peak.", FRACTION)
     warmup_start_rate: float | None = setting(

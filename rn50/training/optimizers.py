@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from rn50.config import OptimizerConfig
+from rn50.training.networks import HEAD
 from rn50.training.state import Tree
 
 _LARS_TRUST = 0.001
@@ -36,7 +37,9 @@ def build(config: OptimizerConfig, rate: jax.Array | float) -> optax.GradientTra
         "rmsprop": (decay, rms, momentum, scale),
     }[config.name]
     clip = [("clip", optax.clip_by_global_norm(config.clip_norm))] if config.clip_norm else []
-    return optax.named_chain(*clip, *stages)
+    hasten = optax.masked(optax.scale(config.head_rate_factor), lambda p: {n: n == HEAD for n in p})
+    head = [("head", hasten)] if config.head_rate_factor != 1 else []
+    return optax.named_chain(*clip, *stages, *head)
 
 
 def _lars_trust(decay: float) -> optax.GradientTransformation:

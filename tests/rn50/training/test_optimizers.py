@@ -60,6 +60,7 @@ def rmsprop(kept, w, g, rate, decay, **_):
         (lars, {}),
         (lamb, {}),
         (adamw, {}),
+        (adamw, {"head_rate_factor": 3}),
         (rmsprop, {}),
     ],
 )
@@ -69,7 +70,7 @@ def test_five_steps_follow_the_equations(equations, settings):
     rng = np.random.default_rng(0)
     params = {
         "kernel": rng.normal(size=(3, 2)),
-        "zero": np.zeros((2, 2)),
+        "head": np.zeros((2, 2)),
         "scale": rng.normal(size=2),
     }
     expected, params, state = params, jax.device_put(params), None
@@ -83,8 +84,7 @@ def test_five_steps_follow_the_equations(equations, settings):
         params = optax.apply_updates(params, updates)
         clip = min(1, (config.clip_norm or np.inf) / norm([norm(g) for g in grads.values()]))
         for name, w in expected.items():
+            rate = 0.1 * step * (config.head_rate_factor if name == "head" else 1)
             decay = 0.1 * (w.ndim > 1 or config.decay_norms)
-            expected[name] = equations(
-                kept[name], w, clip * grads[name], 0.1 * step, decay, step=step
-            )
+            expected[name] = equations(kept[name], w, clip * grads[name], rate, decay, step=step)
             np.testing.assert_allclose(params[name], expected[name], atol=1e-5, rtol=1e-5)
