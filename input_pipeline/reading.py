@@ -17,7 +17,7 @@ from input_pipeline.index import MAX_RECORD_BYTES, WHOLE_FILE, Split, Storage
 PARALLEL_CHUNKS = 8  # How many calls of `read` a pipeline has under way.
 CHUNK_SIZE = 64
 
-_THREADS = 128
+_THREADS, _READS_A_THREAD = 256, 2
 _PATIENCE_SECONDS, _QUICK_READ_SECONDS = 2e-3, 2e-4
 # These say something of one file. Any other error is the storage's, and may pass.
 _FILE_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ESPIPE, errno.ENXIO)
@@ -37,7 +37,9 @@ def read(split: Split, examples: NDArray[np.int64]) -> list[bytes | BadImageErro
     for row in pending:
         contents.append(read_one(row))
         if time.perf_counter() > (deadline := deadline + _QUICK_READ_SECONDS):
-            return [*contents, *_pool().map(read_one, pending)]
+            rest = list(pending)
+            parts = (rest[n : n + _READS_A_THREAD] for n in range(0, len(rest), _READS_A_THREAD))
+            return sum(_pool().map(lambda part: list(map(read_one, part)), parts), contents)
     return contents
 
 
