@@ -7,6 +7,7 @@ EXTRAS := dev$(if $(filter 1,$(CUDA)),-cuda)
 READY := $(VENV)/.ready-$(EXTRAS)
 BIN := $(VENV)/bin
 COMMA := ,
+TWO_AT_ONCE := -n 2 --dist worksteal
 
 .PHONY: help setup demo test test-slow test-cluster test-cuda test-recipes lint
 
@@ -15,7 +16,7 @@ help:
 	@echo "make test          the tests"
 	@echo "make setup         only install (CUDA=1 VENV=DIR on a login node)"
 	@echo "make lint          ruff and mypy"
-	@echo "make test-slow     whole runs of ResNet-50, PyTorch's numbers, the installers"
+	@echo "make test-slow     whole runs of ResNet-50, pretrained weights, the installers"
 	@echo "make test-cluster  faults, a real Slurm and mpirun (installs Debian packages; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
 	@echo "make test-recipes  run, resume and compile every shipped config (the same wheels)"
@@ -26,14 +27,14 @@ demo: $(READY)
 	@$(BIN)/python train.py --config=configs/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -m "not slow and not cluster and not cuda and not recipes"
+	$(BIN)/pytest -q -m "not slow and not cluster and not cuda and not recipes" $(TWO_AT_ONCE)
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow $(TWO_AT_ONCE)
 
 test-cluster: $(READY)
 	scripts/install_cluster_tools.sh
-	$(BIN)/pytest -q -m cluster -n 2 --dist worksteal
+	$(BIN)/pytest -q -m cluster $(TWO_AT_ONCE)
 
 test-cuda:
 	$(MAKE) setup CUDA=1
@@ -41,7 +42,7 @@ test-cuda:
 
 test-recipes:
 	$(MAKE) setup CUDA=1
-	$(BIN)/pytest -q -m recipes -n 2 --dist worksteal
+	$(BIN)/pytest -q -m recipes $(TWO_AT_ONCE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -117,7 +117,7 @@ class Index:
 
     def fingerprint(self) -> str:
         """Tells datasets apart by their classes, examples and order, wherever they are mounted."""
-        digest = hashlib.sha256(os.fsencode("\n".join(self.classes)))
+        digest = hashlib.sha256("\n".join(self.classes).encode(errors="surrogatepass"))
         for split in (self.train, self.validation):
             for column in Split.COLUMNS:
                 digest.update(getattr(split, column).tobytes())

@@ -210,7 +210,7 @@ def _write_metadata(
         splits.append(library.core.SplitInfo(role, shard_lengths=lengths, num_bytes=size))
     # TFDS keeps a class name on each line of a file, in UTF-8.
     classes = [
-        os.fsencode(" ".join(n.split())).decode(errors="backslashreplace") for n in index.classes
+        " ".join(n.split()).encode(errors="backslashreplace").decode() for n in index.classes
     ]
     features = {
         "image": library.features.Image(),

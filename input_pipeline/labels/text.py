@@ -29,7 +29,7 @@ def lines_of(content: bytes) -> list[_Line]:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = content.decode("cp1252", "replace")  # As Excel saves it in the West.
-    lines = enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), 1)
+    lines = enumerate(re.split(r"\r\n|\r|\n", re.sub("[\0\x1a]", "", text)), 1)
     return [(number, line) for number, line in lines if line.strip(",;\t |")]
 
 
@@ -46,7 +46,7 @@ def tags_for(
     rows = [(n, cells) for n, cells in rows if name_column < len(cells)]
     used = [(n, cells) for n, cells in rows if lookup.find(cells[name_column])]
     headers = [cells for n, cells in rows if n < used[0][0] and len(cells) == len(used[0][1])]
-    label_column = _label_column(path, used, headers[-1:], name_column)
+    label_column = _label_column(path, used, headers, name_column)
 
     tags: dict[int, tuple[int, Tag]] = {}
     for number, cells in used:
@@ -146,6 +146,11 @@ def _label_column(
     path: Path, rows: list[tuple[int, list[str]]], headers: list[list[str]], name_column: int
 ) -> int:
     width = max(len(cells) for _, cells in rows)
+    forms = "{}", r"{}[ _]?(id|name|s|es)"
+    for form, word, header in itertools.product(forms, _LABEL_HEADERS, headers):
+        for column, heading in enumerate(header):
+            if column != name_column and re.fullmatch(form.format(word), heading, re.IGNORECASE):
+                return column
     columns = {
         column: values
         for column in range(width)
@@ -153,12 +158,6 @@ def _label_column(
     }
     if len(columns) < 2:
         return next(iter(columns), width)
-    for header, form, word in itertools.product(
-        headers, ("{}", r"{}[ _]?(id|name|s|es)"), _LABEL_HEADERS
-    ):
-        for column in columns:
-            if re.fullmatch(form.format(word), "".join(header[column : column + 1]), re.IGNORECASE):
-                return column
     for column, values in columns.items():
         if all(map(names.SYNSET.match, values)):
             return column

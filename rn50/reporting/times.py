@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rn50 import files
 
-KINDS = ("step", "input", "evaluating", "saving", "compiling")
+KINDS = ("step", "input", "evaluating", "saving", "compiling", "starting")
 
 _FILE = "times.json"
 

@@ -82,7 +82,7 @@ class Pace:
         # A wait for data costs only the part of it in which the devices had nothing left to do.
         starved = max(0.0, fed_at - max(asked_at, free_at))
         self._window.append(_Timing(finished_at - free_at, starved))
-        self._reporter.times.add("input", starved)
+        self._reporter.times.add("starting" if compiles else "input", starved)  # A new pipeline.
         self._reporter.times.add(
             "compiling" if compiles else "step", finished_at - free_at - starved
         )

@@ -77,7 +77,7 @@ class Run:
             ):
                 times = Times(self.folder.path if peers.is_leader else None)
                 replicas = workers.replicas_for(recipe, local_devices)
-                with times.spent("compiling"):
+                with times.spent("starting"):
                     packed = replicas.put(self._first_state(restored, first_variables))
                 del restored, first_variables
                 with self._trainer(replicas, self._reporter(writer, bar, times), scores) as trainer:

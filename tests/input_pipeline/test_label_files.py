@@ -69,6 +69,7 @@ def test_images_named_by_numbers_are_not_taken_for_the_labels():
         ("a,ant\né,ant", IMAGES, "f has no label for 1 of the images, such as b c.png"),
         ("a,1,2\nb c,3,4\né,5,6", IMAGES, "f, line 1: it has 3 columns"),
         ("a 1 500\né 2 375", ["a.jpg", "é.jpg"], "f, line 1: any of 1 500 could be the class"),
+        ("file,label,width\na,,5\nb c,,6\né,,7", IMAGES, "f, line 2: a has no label"),
         ("x,ant\na,ant", ["a.jpg", "a.png"], "f, line 2: a could be a.jpg or a.png"),
     ],
 )
