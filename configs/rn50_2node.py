@@ -7,7 +7,6 @@ from rn50.config import Config
 
 
 def get_config() -> Config:
-    config = Config(platform="gpu", devices=8)
-    config.stall_timeout = 600  # Two hosts also wait for each other's storage.
+    config = Config(platform="gpu", devices=8)  # On each host. The launcher says how many hosts.
     config.data.exif_orientation = False
     return config

@@ -44,11 +44,6 @@ def require_compatible(config: "Config") -> None:
         (mixes, config.group_size == 1 and "group_size=1", "images pair within a group"),
         (lars, config.optimizer.decay_norms and "optimizer.decay_norms", "it decays kernels only"),
         (
-            config.target_top1 and "target_top1",
-            not config.eval_every_epochs and "eval_every_epochs=0",
-            "only an evaluation can reach it",
-        ),
-        (
             small_epoch and f"epoch_images={config.epoch_images}",
             f"batch_size={config.batch_size}",
             "an epoch needs a step",
