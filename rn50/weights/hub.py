@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -40,7 +41,7 @@ def downloaded(repository: str) -> Iterator[Path]:
                 "Download its weights yourself, and give that file."
             ) from error
         except Exception as error:  # The hub's client and its HTTP library have dozens.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+            reason = re.split(r"\.\s|\n", f"{error} ".lstrip())[0].strip()
             raise InputError(
                 f"Cannot get {PREFIX}{repository}: {reason}. Check the name, which is OWNER/NAME. "
                 "On a node without the internet, first run rn50 export on one that has it."
