@@ -15,7 +15,8 @@ from input_pipeline.errors import DataError
 from input_pipeline.formats import Format, archives, caffe, compressed, folders, tfds
 from input_pipeline.names import TRAIN, VALIDATION
 
-UNFINISHED = "unfinished"  # The folder that marks an output of `prepare` as half-written.
+UNFINISHED = "unfinished"  # The folder that marks an output of `prepare` as half-written,
+PLAN = "plan.json"  # while it holds this.
 WHAT_TO_GIVE = (
     "Give a folder of class folders, or one that holds train/ and val/, tar archives, shards, "
     "LMDB databases or a TFDS dataset. docs/data.md lists them."
@@ -34,6 +35,9 @@ class Place(NamedTuple):
     format: Format
     paths: tuple[Path, ...]
     is_certain: bool = True  # If not, only a scan can tell whether this split is there.
+    rivals: tuple[
+        Path, ...
+    ] = ()  # What lies beside it, could be taken for a split, and is not used.
 
 
 Places = dict[str | None, Place]  # By split. None is a lone one, whose name does not say.
@@ -56,7 +60,7 @@ def find(path: Path) -> Places:
 
 
 def _dataset_at(folder: Path) -> Places:
-    if (folder / UNFINISHED / "plan.json").exists():
+    if (folder / UNFINISHED / PLAN).exists():
         raise DataError(
             f"{folder} is half-written. Run the same rn50 prepare command to finish it."
         )
@@ -80,6 +84,9 @@ def _dataset_at(folder: Path) -> Places:
     for path in (p for role, paths in named.items() if found and role not in found for p in paths):
         if _promises_images(path):
             raise DataError(_nothing_usable(path))
+    if list(found) == [TRAIN]:
+        tests = [p for p in entries if names.is_split(p.name) and not names.role_of(p.name)]
+        found[TRAIN] = found[TRAIN]._replace(rivals=(*found[TRAIN].rivals, *tests[:1]))
     return found
 
 
@@ -114,7 +121,7 @@ def _choose(folder: Path, places: list[Place]) -> Place | None:
             f"{folder} holds both {one} and {other}. Move one away, or give the splits as "
             "data.path and data.validation_path."
         )
-    return best[0] if best else None
+    return best[0]._replace(rivals=tuple(p.paths[0] for p in best[1:])) if best else None
 
 
 def _split_at(path: Path) -> Place | None:

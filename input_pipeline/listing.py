@@ -15,7 +15,7 @@ from input_pipeline.index import MAX_RECORD_BYTES, Split, Stamp, Storage
 from input_pipeline.parallel import Progress, in_parallel, no_progress
 
 _Result = TypeVar("_Result")
-_SURELY_NO_IMAGES = (".txt", ".csv", ".tsv", ".xml", ".json", ".md", ".tar", ".gz", ".db", ".ini")
+_SURELY_NO_IMAGES = (".txt", ".csv", ".tsv", ".xml", ".json", ".md", ".db", ".ini")
 
 
 class Tag(NamedTuple):
@@ -71,6 +71,10 @@ class Listing(NamedTuple):
         files, counts = [path.name for path in paths], [table.count for table in tables]
         split = Split.of_rows(paths[0].parent, storage, files, counts, np.concatenate(rows))
         return cls(format, split, list(numbers), paths[0])
+
+    def first_with(self, position: int) -> str:
+        """Names an example that has that one of `tags`."""
+        return self.split.name(int((self.split.labels == position).argmax()))
 
     def tagged(self, tags: Iterable[Tag], origin: Path) -> "Listing":
         """With a new tag for each example."""

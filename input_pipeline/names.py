@@ -9,11 +9,10 @@ from pathlib import Path
 TRAIN, VALIDATION = "train", "validation"
 IMAGE_SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .tif .tiff .webp".split())  # noqa: SIM905
 SYNSET = re.compile(r"(?<![A-Za-z0-9])n\d{8}(?!\d)")
-ROLE_WORD = re.compile(
-    r"(?<![a-z])(?:(train|training)|val|valid|validation)(?:set)?(?![a-z])", re.I
-)
+_WORD = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{})(?:set)?)(?=$|[^A-Za-z]|[A-Z][a-z])"
+ROLE_WORD = re.compile(_WORD.format("(train|training)|val|valid|validation"))
 
-_TEST_WORD = re.compile(r"(?<![a-z])(test(ing|set)?|submission)(?![a-z])", re.I)
+_TEST_WORD = re.compile(_WORD.format("test|testing|submission"))
 _LITTER = ("__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "__pycache__")
 _PEEKED_ENTRIES = 200
 

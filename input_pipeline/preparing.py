@@ -22,7 +22,7 @@ from PIL import ExifTags, Image
 
 from input_pipeline import formats, pictures, reading, sampling
 from input_pipeline.containers import records
-from input_pipeline.discovery import UNFINISHED
+from input_pipeline.discovery import PLAN, UNFINISHED
 from input_pipeline.errors import BadImageError, DataError
 from input_pipeline.formats import tfds
 from input_pipeline.index import Index, Split, Stamp
@@ -86,7 +86,7 @@ def prepare(
 
 def _finished(output: Path, plan: dict[str, Any]) -> dict[str, Any] | None:
     """Refuses an output that holds anything but this very work."""
-    for path in (output / UNFINISHED / "plan.json", output / RECEIPT_FILE):
+    for path in (output / UNFINISHED / PLAN, output / RECEIPT_FILE):
         if stored := _read_json(path):
             if not plan.items() <= stored.items():
                 raise DataError(
@@ -110,14 +110,14 @@ def _working_in(output: Path, plan: dict[str, Any]) -> Iterator[Path]:
             raise DataError(f"Another rn50 prepare is writing {output}. Wait for it.") from None
         except OSError:
             pass  # This file system has no locks.
-        _write_json(work / "plan.json", plan)
+        _write_json(work / PLAN, plan)
         try:
             yield work
         except DataError:
             if not any(output.glob(f"{_DATASET}-*")):  # The source needs mending, so start afresh.
                 shutil.rmtree(output if is_new else work, ignore_errors=True)
             raise
-        (work / "plan.json").unlink()
+        (work / PLAN).unlink()
     shutil.rmtree(work, ignore_errors=True)
 
 

@@ -14,6 +14,7 @@ from input_pipeline import cache, discovery, sampling
 from input_pipeline.discovery import Place
 from input_pipeline.errors import DataError, NotInPlaceError
 from input_pipeline.index import Index, Stamp
+from input_pipeline.labels import search
 from input_pipeline.labels.classes import ClassMap
 from input_pipeline.listing import Listing, Scan
 from input_pipeline.names import TRAIN, VALIDATION, role_of
@@ -37,7 +38,7 @@ class Source:
         self, cache_dir: Path | None, progress: Progress = no_progress, scratch: Path | None = None
     ) -> Index:
         """From the cache, or from a scan. `scratch` is for formats that cannot be read in place."""
-        key = repr([self.label_file, *(place.paths for place in self.places)])
+        key = repr([self.label_file, *(place[1:] for place in self.places)])
         if cache_dir and (index := cache.load(cache_dir, key)):
             return index
         stamps: list[Stamp] = []
@@ -74,6 +75,8 @@ class Source:
         )
         held = held if held and len(held.split) else None
         train = _list(self.train, scan if held else dataclasses.replace(labelled, is_alone=True))
+        if held and held.origin == train.origin and held.origin.suffix in search.SUFFIXES:
+            _require_told_apart(train, held)
         classes = ClassMap(train, dataclasses.replace(scan, near=_near(self.train)))
         split = classes.label(train)
         validation = classes.label(held) if held else split.take(np.arange(0))
@@ -137,6 +140,7 @@ def naming_unreadable_files() -> Iterator[None]:
 def _list(place: Place, scan: Scan) -> Listing:
     scan = dataclasses.replace(scan, near=_near(place), is_certain=place.is_certain)
     listing = place.format.scan(place.paths, scan)
+    scan.notes.extend(f"{rival} is not used." for rival in place.rivals)
     if scan.label_file and len(listing.split) and listing.origin != scan.label_file:
         raise DataError(
             f"{place.paths[0]} has labels of its own, which {scan.label_file} cannot replace. "
@@ -145,6 +149,20 @@ def _list(place: Place, scan: Scan) -> Listing:
     if place.is_certain and not len(listing.split):
         raise DataError(f"{place.paths[0]} holds no {scan.role} images. Check that it is whole.")
     return listing
+
+
+def _require_told_apart(train: Listing, held: Listing) -> None:
+    """One label file can serve both splits only if no row could mean either."""
+    own, theirs = (
+        set(map(os.path.basename, split.paths(np.arange(len(split)))))
+        for split in (train.split, held.split)
+    )
+    has_folders = train.origin.is_file() and re.search(rb"[/\\]", train.origin.read_bytes())
+    if own & theirs and not has_folders:
+        raise DataError(
+            f"Both splits have a {os.fsdecode(min(own & theirs))}, and {train.origin} does not say "
+            "which it means. Give each split its own file, such as train.csv and val.csv."
+        )
 
 
 def _near(place: Place) -> list[Path]:

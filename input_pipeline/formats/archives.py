@@ -49,10 +49,9 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     images = [image for contents in scanned for image in contents.images]
     if any(tag != _UNTAGGED for tag in listing.tags):
         if _UNTAGGED in listing.tags:
-            example = int((listing.split.labels == listing.tags.index(_UNTAGGED)).argmax())
             raise DataError(
-                f"{images[example]} in {listing.split.name(example)} has no .cls file beside it, "
-                "as the others have. Write that shard again."
+                f"The image in {listing.first_with(listing.tags.index(_UNTAGGED))} has no .cls "
+                "file beside it, as the others have. Write that shard again."
             )
         return listing._replace(format="webdataset")
     inside = [candidate for contents in scanned for candidate in contents.label_files]
@@ -88,7 +87,7 @@ def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
                 if tag := _webdataset_tag(file, window.text(content)):
                     labels[_sample(name)] = tag
             elif search.may_hold_labels(file, content.length):
-                if names.role_of(file) or file.lower().startswith("label"):
+                if names.role_of(file) or "label" in file.lower() or not file.endswith(".txt"):
                     label_files.append(search.Candidate(path / name.lstrip("/"), path, content))
             elif scan.is_certain:
                 scan.pass_over(f"{path}/{name.lstrip('/')}")
@@ -135,7 +134,13 @@ def _splits_of(folders: set[str]) -> dict[str, tuple[str | None, str]]:
     shared = len(posixpath.commonpath(list(folders))) if len(folders) > 1 else 0
     parts = {folder: folder[shared:].lstrip("/").partition("/") for folder in folders}
     tops = {top for top, _, _ in parts.values()}
-    has_both = {names.TRAIN, names.VALIDATION} <= {names.role_of(top, exactly=True) for top in tops}
+    exact = {names.role_of(top, exactly=True) for top in tops}
+    nested = {names.role_of(top) for top, _, rest in parts.values() if rest and names.is_split(top)}
+    has_both = {names.TRAIN, names.VALIDATION} <= exact or (
+        names.TRAIN in nested and len(nested) > 1
+    )
     if len(tops) < 2 or not (has_both or all(map(names.is_split, tops))):
         return {}
-    return {folder: (names.role_of(top), rest) for folder, (top, _, rest) in parts.items()}
+    # As among folders, train/ wins over train_masks/.
+    roles = {top: names.role_of(top, exactly=names.role_of(top) in exact) for top in tops}
+    return {folder: (roles[top], rest) for folder, (top, _, rest) in parts.items()}

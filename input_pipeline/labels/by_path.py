@@ -1,6 +1,7 @@
 """Tags image files, in a folder or an archive: by their class folders, or else by a label file."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 
 from input_pipeline import names
@@ -20,15 +21,19 @@ def tag_images(
     class_of = _classes({image.rpartition("/")[0] for image in images})
     classes = set(class_of.values())
     # Numbered folders may only be there to keep folders small, and a lone one may be a wrapper.
-    doubtful = len(classes) == 1 or "" in classes or all(map(str.isdecimal, classes))
-    if (doubtful or scan.label_file) and (tagged := search.by_file(listing, images, scan, inside)):
+    are_loose = len(classes) == 1 or "" in classes
+    patterns = {re.sub(r"\d+", "", name) for name in classes}
+    are_numbered = len(patterns) == 1 and not any(map(names.SYNSET.fullmatch, classes))
+    if (are_loose or are_numbered or scan.label_file) and (
+        tagged := search.by_file(listing, images, scan, inside, wary=not are_loose)
+    ):
         return tagged
     if classes == {""}:
         synsets = [names.SYNSET.search(image) for image in images]
         if not all(synsets):
             raise search.no_labels(listing.origin, images, scan)
         return listing.tagged((Tag(found[0]) for found in synsets if found), listing.origin)
-    _require_only_classes(listing, images, class_of)
+    _require_only_classes(listing, images, class_of, scan)
     tags = {folder: Tag(name) for folder, name in class_of.items()}
     return listing.tagged((tags[image.rpartition("/")[0]] for image in images), listing.origin)
 
@@ -46,7 +51,7 @@ def _classes(folders: set[str]) -> dict[str, str]:
 
 
 def _require_only_classes(
-    listing: Listing, images: Sequence[str], class_of: dict[str, str]
+    listing: Listing, images: Sequence[str], class_of: dict[str, str], scan: Scan
 ) -> None:
     if "" in class_of.values():
         loose = [image for image in images if not class_of[image.rpartition("/")[0]]]
@@ -54,10 +59,18 @@ def _require_only_classes(
             f"{listing.origin} holds images outside any class folder ({len(loose)}, such as "
             f"{loose[0]}). Each image takes its label from its folder: put it in its class's."
         )
+    below: dict[str, set[str]] = {name: set() for name in class_of.values()}
     for folder, name in class_of.items():
-        if names.role_of(name, exactly=True) and not folder.endswith((name, _LOOSE_FOLDER)):
-            other = min(set(class_of.values()) - {name})
+        below[name] |= {f"/{folder}/".partition(f"/{name}/")[2].strip("/")} - {"", _LOOSE_FOLDER}
+    for name, inner in below.items():
+        mirrored = len(inner) > 1 and names.is_split(name) and list(below.values()).count(inner) > 1
+        if len(below) > 1 and (
+            mirrored or name == _LOOSE_FOLDER or (inner and names.role_of(name, exactly=True))
+        ):
             raise DataError(
-                f"{listing.origin} holds {name} beside {other}, which could be splits or classes. "
-                f"Give the path of {name} if it is a split, or rename it if it is a class."
+                f"{listing.origin} holds {name} beside {min(below.keys() - {name})}, which could "
+                f"be splits or classes. Give the path of one split, or rename the class {name}."
             )
+    if nested := [name for name, inner in below.items() if len(inner) > 1]:
+        one, other, *_ = sorted(below[name := min(nested)])
+        scan.notes.append(f"{name}/{one} and {name}/{other} both count as the class {name}.")

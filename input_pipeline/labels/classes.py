@@ -40,7 +40,7 @@ class ClassMap:
             if (name := name_of(tag)) not in self._labels:
                 raise DataError(
                     f"{tag.name or tag.number} is not a class in {self._train.origin}, but "
-                    f"{listing.origin} gives it to {_first_with(listing, position)}. "
+                    f"{listing.origin} gives it to {listing.first_with(position)}. "
                     "Correct that label, or move those images away."
                 )
             labels[position] = self._labels[name]
@@ -100,7 +100,7 @@ class ClassMap:
         for position, tag in enumerate(train.tags):
             if tag.number is None or not 0 <= tag.number < _MAX_CLASSES:
                 raise DataError(
-                    f"{_first_with(train, position)} has the label {tag.name or tag.number}, and "
+                    f"{train.first_with(position)} has the label {tag.name or tag.number}, and "
                     f"the others a number from 0 to {_MAX_CLASSES - 1:,}. "
                     f"Correct it in {train.origin}."
                 )
@@ -114,7 +114,9 @@ class ClassMap:
                 "no synsets, so they may count from 0 or from 1. Write image/class/synset too."
             )
         count = max(numbers) + 1 - first
-        return dict(enumerate(self._listed_names(count) or map(str, range(count)), first))
+        return dict(
+            enumerate(self._listed_names(count) or map(str, range(first, first + count)), first)
+        )
 
     def _listed_names(self, count: int) -> list[str] | None:
         for folder in self._scan.near:
@@ -133,9 +135,5 @@ class ClassMap:
 
 def _require_tags(listing: Listing) -> None:
     if Tag() in listing.tags:
-        example = _first_with(listing, listing.tags.index(Tag()))
+        example = listing.first_with(listing.tags.index(Tag()))
         raise DataError(f"{example} has no label. Give it one in {listing.origin}.")
-
-
-def _first_with(listing: Listing, position: int) -> str:
-    return listing.split.name(int((listing.split.labels == position).argmax()))

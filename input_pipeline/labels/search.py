@@ -1,5 +1,7 @@
 """Finds the labels of images that lie loose, in no class folder."""
 
+import collections
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +12,8 @@ from input_pipeline.errors import DataError
 from input_pipeline.labels import devkit, text
 from input_pipeline.listing import Listing, Scan, Tag
 
-_SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".csv", ".tsv", ".txt")
+_PROMISING = re.compile(r".*(label|class|solution|devkit).*|metadata|train|val\w*", re.IGNORECASE)
 _MAX_BYTES = 2**28
 _MAX_UNNAMED = 20  # More text files than this in one folder are captions or notes.
 
@@ -22,33 +25,42 @@ class Candidate(NamedTuple):
     archive: Path | None = None
     span: Span | None = None
 
-    def tags_for(self, images: Sequence[str], role: str | None) -> list[Tag] | None:
+    def tags_for(
+        self, images: Sequence[str], role: str | None, remarks: list[str]
+    ) -> list[Tag] | None:
         if self.archive and self.span:
             with self.archive.open("rb") as file:
                 file.seek(self.span.start)
-                return text.tags_for(images, file.read(self.span.length), self.path, role)
+                return text.tags_for(images, file.read(self.span.length), self.path, role, remarks)
         if devkit.is_devkit(self.path):
             return devkit.tags_for(images, self.path)
         with self.path.open("rb") as file:
-            return text.tags_for(images, file.read(_MAX_BYTES), self.path, role)
+            return text.tags_for(images, file.read(_MAX_BYTES), self.path, role, remarks)
 
 
 def may_hold_labels(name: str, size: int) -> bool:
-    return name.lower().endswith(_SUFFIXES) and size <= _MAX_BYTES
+    return name.lower().endswith(SUFFIXES) and size <= _MAX_BYTES
 
 
 def by_file(
-    listing: Listing, images: Sequence[str], scan: Scan, inside: Sequence[Candidate]
+    listing: Listing, images: Sequence[str], scan: Scan, inside: Sequence[Candidate], wary: bool
 ) -> Listing | None:
-    """The listing as a label file tags it, if one speaks of these images."""
+    """The listing as a label file tags it, if one speaks of these images.
+
+    If `wary`, there is another reading, so a file's name must promise labels.
+    """
     candidates = (
         [Candidate(scan.stamp(scan.label_file))] if scan.label_file else _near(scan, inside)
     )
+    if wary and not scan.label_file:
+        candidates = [c for c in candidates if _PROMISING.fullmatch(c.path.stem)]
     found: dict[Path, list[Tag]] = {}
+    remarks: dict[Path, list[str]] = collections.defaultdict(list)
     problems = []
     for candidate in candidates:
         try:
-            if tags := candidate.tags_for(images, None if scan.is_alone else scan.role):
+            role = None if scan.is_alone else scan.role
+            if tags := candidate.tags_for(images, role, remarks[candidate.path]):
                 found[candidate.path] = tags
         except DataError as error:
             problems.append(error)
@@ -63,7 +75,7 @@ def by_file(
                 f"{path} and {differing[0]} give {listing.origin} different labels. "
                 "Choose one with data.validation_labels, or move the other away."
             )
-        scan.notes.append(f"The {scan.role} labels are from {path}.")
+        scan.notes.append(" ".join([f"The {scan.role} labels are from {path}.", *remarks[path]]))
         return listing.tagged(tags, path)
     if problems:
         raise problems[0]

@@ -34,9 +34,16 @@ def lines_of(content: bytes) -> list[_Line]:
 
 
 def tags_for(
-    images: Sequence[str], content: bytes, path: Path, role: str | None = None
+    images: Sequence[str],
+    content: bytes,
+    path: Path,
+    role: str | None = None,
+    remarks: list[str] | None = None,
 ) -> list[Tag] | None:
-    """A tag for each image, or None if the file does not speak of these images of that split."""
+    """A tag for each image, or None if the file does not speak of these images of that split.
+
+    `remarks` gains what a person should know of rows and columns that are not used.
+    """
     lines, lookup = lines_of(content), _Lookup(images, role)
     sample = lines[:_SAMPLE_ROWS] + lines[_SAMPLE_ROWS :: max(1, len(lines) // _SAMPLE_ROWS)]
     split, name_column = _find_layout(sample, lookup) or _find_layout(lines, lookup) or (None, 0)
@@ -73,6 +80,11 @@ def tags_for(
             f"{path} has no label for {len(missing):,} of the images, such as {missing[0]}. "
             "Add them to it, or move them away."
         )
+    if remarks is not None:
+        if spare := len(rows) - len(used) - len(headers):
+            remarks.append(f"Rows that name no image here: {spare:,}.")
+        if any(heading.lower() == "split" for header in headers for heading in header):
+            remarks.append("Its split column is not used.")
     return [tags[example][1] for example in range(len(images))]
 
 
@@ -169,7 +181,7 @@ def _label_column(
 
 
 def _tag(cell: str) -> Tag:
-    synset = re.match(r"n\d{8}(?=\s|$)", cell)  # Kaggle goes on with boxes.
+    synset = names.SYNSET.fullmatch(cell.partition(" ")[0])  # Kaggle goes on with boxes.
     return Tag.of(synset[0] if synset else re.sub(r"^(\d+)[.,]0+$", r"\1", cell))
 
 

@@ -48,9 +48,9 @@ def _plan(options: Options, peers: Peers) -> Outcome:
         )
     try:
         dataset = datasets.Dataset.for_training(config, datasets.locate(config.data), peers)
-    except InputError:
+    except InputError as error:
         dataset = datasets.Dataset(config, None)
-        _log.info(f"{config.data.path} is not here, so the plan takes ImageNet's sizes.")
+        _log.info(f"{str(error).splitlines()[0]}\nThe plan takes ImageNet's sizes instead.")
     data = dataset.describe()
 
     from rn50.cluster import runtime

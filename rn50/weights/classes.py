@@ -31,7 +31,7 @@ def match(wanted: Sequence[str], known: Sequence[str]) -> list[int | None]:
 
 def are_only_numbers(names: Sequence[str]) -> bool:
     """As a dataset or a file without class names has them."""
-    return list(names) == list(map(str, range(len(names))))
+    return any(list(names) == list(map(str, range(n, n + len(names)))) for n in (0, 1))
 
 
 def _as_synsets(names: Sequence[str]) -> list[str]:

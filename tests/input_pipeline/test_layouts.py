@@ -118,6 +118,19 @@ def both_ways(files, root, archived):
             ("a", "b"),
             2,
         ),
+        (tree("seg_train/a", "seg_train/b", "seg_test/c", "seg_pred"), ("a", "b"), 0),
+        (tree("TrainData/a", "TrainData/b", "ValData/a"), ("a", "b"), 2),
+        (tree("train/a", "train/b", "train_masks/c", "val/a"), ("a", "b"), 2),
+        (
+            [*tree("0", "1"), ("folds.csv", b"0/0.jpg,7\n0/1.jpg,8\n1/0.jpg,7\n1/1.jpg,8")],
+            ("0", "1"),
+            0,
+        ),
+        (
+            [*tree("part_1"), ("part_2/2.jpg", b""), ("metadata.csv", b"0,a\n1,b\n2,b")],
+            ("a", "b"),
+            0,
+        ),
         (tree("pets/images/a", "pets/images/b"), ("a", "b"), 0),
         ([*tree("train", "test"), ("train.csv", b"0,b\n1,a")], ("a", "b"), 0),
         (
@@ -143,10 +156,17 @@ def test_what_is_left_out_or_assumed_is_noted(tmp_path):
     assert "seem to be missing, such as number 1" in index_of(tmp_path / "wds").notes[0]
     root = layouts.write("flat, with Caffe's list", tmp_path / "flat")
     put(root / f"train/{SYNSETS[0]}/IMG_1.HEIC", b"")
+    layouts.class_folders(root / "train_more", TRAIN)
+    put(root / "val.txt", (root / "val.txt").read_text() + "gone.jpg 1")
     put(root / "classes.txt", "\n".join(SYNSETS[::-1]))
     index = index_of(root)
     assert index.validation.labels.tolist() == [2 - example.label for example in VAL]
-    for note in ("IMG_1.HEIC", f"0 is taken for {SYNSETS[2]}"):
+    for note in (
+        "IMG_1.HEIC",
+        "train_more is not used",
+        "no image here: 1.",
+        f"0 is taken for {SYNSETS[2]}",
+    ):
         assert note in " ".join(index.notes)
 
 
@@ -172,7 +192,7 @@ def test_a_large_lmdb_with_small_values_comes_back_in_key_order(tmp_path):
 @pytest.mark.parametrize("first", [0, 1])
 def test_bare_tfrecord_labels_count_from_0_or_are_converted(first, tmp_path):
     layouts.tfrecord(tmp_path, synsets=False, first=first)
-    assert_is_the_dataset(index_of(tmp_path), ("0", "1", "2"))
+    assert_is_the_dataset(index_of(tmp_path), tuple(str(first + n) for n in range(3)))
 
 
 def _half_prepared(root):
@@ -255,6 +275,10 @@ REFUSALS = {
     "splits or classes": (
         lambda root: both_ways(tree("train/a", "train/b", "extra/a"), root, archived=False),
         "could be splits or classes",
+    ),
+    "one label file for two splits": (
+        lambda root: both_ways([*tree("train", "val"), ("labels.csv", b"0,a\n1,b")], root, False),
+        "Both splits have a 0.jpg",
     ),
     "two datasets": (
         lambda root: [layouts.folders(root / name) for name in "ab"],
