@@ -62,7 +62,9 @@ def start(
         jax.config.update("jax_num_cpu_devices", devices.count)
     if devices.precision == "float32":  # Or Ampere and later would round products to 10 bits.
         jax.config.update("jax_default_matmul_precision", "highest")
-    if cached:
+    # On CPUs only process 0 finds its programs in the cache. With JAX 0.12, the all-reduces of a
+    # program from there and of one that is newly compiled wait for each other for ever.
+    if cached and (on_gpu or coordinator is None or jax.__version_info__ < (0, 11)):
         _use_compile_cache(devices)
     if coordinator is not None:
         _join(coordinator, devices)

@@ -35,8 +35,8 @@ def before_batch(number, action, kind="training"):
 
     original, count = getattr(HostBatches, kind), itertools.count(1)
 
-    def patched(*args):
-        for batch in original(*args):
+    def patched(*args, **kwargs):
+        for batch in original(*args, **kwargs):
             if number in (next(count), "each"):
                 action()
             yield batch

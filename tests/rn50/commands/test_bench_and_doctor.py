@@ -57,7 +57,7 @@ def test_doctor_checks_everything_and_gives_each_problem_a_remedy(tmp_path):
         "NUMA",
     }
     assert [check for check in found if found[check]["level"] != "ok"] == ["data"]
-    assert "--config.data.path" in found["data"]["remedy"]
+    assert "Give a folder of class folders" in found["data"]["remedy"]
     assert "right sum" in found["all-reduce"]["found"]
     assert (report["fit"], list(tmp_path.iterdir())) == (False, [])
 

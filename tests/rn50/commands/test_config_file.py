@@ -82,7 +82,9 @@ def test_the_gpu_configs_are_one_run_of_nvidias_recipe(devices):
     config = config_file.load(str(paths.bundled_configs()[f"rn50_{devices}gpu"]))
     assert (config.platform, config.devices) == ("gpu", devices)
     hardware = {"platform": "auto", "devices": None, "device_batch_limit": 256}
-    assert dataclasses.replace(config, **hardware) == Config()
+    expected = Config()
+    expected.data.exif_orientation = False
+    assert dataclasses.replace(config, **hardware) == expected
     sgd = config.optimizer
     assert (config.batch_size, config.group_size, config.epochs) == (1024, 32, 90)
     assert (sgd.learning_rate, sgd.momentum, sgd.weight_decay) == (0.256, 0.875, 1 / 32768)

@@ -15,7 +15,7 @@ DATA = {"train": 70, "validation": 37, "classes": ["a"], "fingerprint": "f1"}
 def folder(tmp_path):
     (tmp_path / "checkpoints/3").mkdir(parents=True)
     folder = RunFolder(tmp_path)
-    folder.record_start(Config(), DATA, 0, "a host")
+    folder.record_start(Config(), DATA, 0, "a host", {})
     return folder
 
 
@@ -54,10 +54,10 @@ def test_another_programs_config_is_not_overwritten(tmp_path):
 
 
 def test_edited_code_is_noticed(folder, monkeypatch, caplog):
-    folder.record_start(Config(), DATA, 3, "a host")
+    folder.record_start(Config(), DATA, 3, "a host", {})
     assert caplog.text == ""
     monkeypatch.setattr(run_folder, "source_hash", lambda: "0123456789ab")
-    folder.record_start(Config(), DATA, 3, "a host")
+    folder.record_start(Config(), DATA, 3, "a host", {})
     assert "The code has changed" in caplog.text
     assert "0123456789ab" in caplog.text
 
