@@ -147,17 +147,18 @@ class _Pipeline:
                 *(tf.ensure_shape(c, spec.shape) for c, spec in zip(columns, specs, strict=True))
             )
 
-        cores = self._part.cores
+        cores, as_written = self._part.cores, tf.autograph.experimental.do_not_convert
         options = tf.data.Options()
         options.deterministic = True
         options.autotune.enabled = False  # Its buffers grow with time; these stay as they are.
-        options.threading.private_threadpool_size = cores + reading.PARALLEL_CHUNKS
+        options.threading.private_threadpool_size = cores  # Any more would spin, looking for work.
         options.threading.max_intra_op_parallelism = 1
         return (
             tf.data.Dataset.range(steps.start * chunks, steps.stop * chunks)
-            .map(tf.autograph.experimental.do_not_convert(read), reading.PARALLEL_CHUNKS)
+            # Reading waits on threads of its own, so that slow storage never holds up decoding.
+            .map(as_written(read), reading.PARALLEL_CHUNKS, use_unbounded_threadpool=True)
             .unbatch()
-            .map(tf.autograph.experimental.do_not_convert(lambda e: self._decode(e)), cores)
+            .map(as_written(lambda e: self._decode(e)), cores)
             .batch(self._part.slots.size, drop_remainder=True)
             .prefetch(_PREFETCHED_BATCHES)
             .with_options(options)

@@ -33,10 +33,15 @@ EXAMPLES_SPEC = Example(
 
 
 def training_image(example: Example, crop: RandomCrop) -> tf.Tensor:
-    image = _decode_window(example, crop.upright)
-    image = tf.image.resize(image, [crop.size, crop.size], antialias=crop.antialias)
+    def resized(pixels: tf.Tensor) -> tf.Tensor:
+        return tf.image.resize(pixels, [crop.size, crop.size], antialias=crop.antialias)
+
+    window = _decode_window(example, crop.upright)
+    # The resize converts each of the four pixels that it reads, and slowly. The result is the same.
+    is_small = tf.size(window) <= 4 * crop.size**2 * 3
+    image = tf.cond(is_small, lambda: resized(tf.cast(window, tf.float32)), lambda: resized(window))
     image = tf.cast(image + 0.5, tf.uint8)  # Bilinear weights cannot leave 0..255.
-    return tf.reverse(image, tf.ones([tf.cast(example.flip, tf.int32)], tf.int32))  # [1] or [].
+    return tf.cond(example.flip, lambda: tf.reverse(image, [1]), lambda: image)
 
 
 def evaluation_image(example: Example, crop: CenterCrop) -> tf.Tensor:

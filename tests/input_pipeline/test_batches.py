@@ -1,10 +1,12 @@
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 
-from input_pipeline import batches, reading, sources
+from input_pipeline import batches, pictures, reading, sources
 from input_pipeline.batches import Part
 from input_pipeline.crops import CenterCrop, RandomCrop
 from input_pipeline.errors import DataError
@@ -134,3 +136,25 @@ def test_repeats_are_different_crops_of_one_image_and_lie_apart(split):
     assert (labels == np.tile(labels[:, :4], 4)).all()
     assert len(np.unique(labels)) == 16
     assert not np.array_equal(images[0, 0], images[0, 4])
+
+
+def test_reads_that_wait_do_not_take_the_decoders_threads(split, monkeypatch):
+    together, read = threading.Barrier(reading.PARALLEL_CHUNKS, timeout=60), reading.read
+
+    def waiting(*arguments):
+        together.wait()
+        return read(*arguments)
+
+    monkeypatch.setattr(reading, "read", waiting)
+    part, steps = Part(np.arange(4), batch_size=4, cores=1), range(reading.PARALLEL_CHUNKS)
+    assert len(list(batches.training_batches(split, RandomCrop(16), part, 0, steps))) == len(steps)
+
+
+@pytest.mark.parametrize("side", [64, 65], ids=["as floats", "as bytes"])
+def test_a_training_image_is_resized_bilinearly_and_rounded(tmp_path, side):
+    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    found = one_image(tmp_path, pictures.encode(Image.fromarray(pixels), "PNG"), WHOLE)
+    exact = ndimage.zoom(
+        pixels / 1, (32 / side, 32 / side, 1), order=1, grid_mode=True, mode="nearest"
+    )
+    assert np.abs(found - exact).max() < 0.501
