@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rn50.models import on_cpu
 from rn50.models.tuning import Tuning
 
 
 def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning, padded: bool = True) -> Array:
     window = kernel.shape[:2]
     if tuning.matrix_convs and window == (1, 1):
-        return product(x[:, ::stride, ::stride], kernel[0, 0])
+        x = on_cpu.stored(x[:, ::stride, ::stride]) if stride > 1 else x
+        return product(x, kernel[0, 0])
     if tuning.space_to_depth and (window, stride, padded) == ((7, 7), 2, True):
         return _stem_on_blocks(x, kernel)
-    return _plain(x, kernel, stride, padded)
+    return (_by_taps if tuning.matrix_convs else _plain)(x, kernel, stride, padded)
 
 
 @jax.custom_vjp
@@ -35,10 +37,27 @@ product.defvjp(lambda x, matrix: (x @ matrix, (x, matrix)), _product_backward)
 
 
 def _plain(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
-    padding = [(side // 2 * padded,) * 2 for side in kernel.shape[:2]]
+    padding = _padding(kernel, padded)
     return lax.conv_general_dilated(
         x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
+
+
+def _padding(kernel: Array, padded: bool) -> list[tuple[int, int]]:
+    return [(side // 2 * padded, side // 2 * padded) for side in kernel.shape[:2]]
+
+
+def _taps_backward(
+    stride: int, padded: bool, saved: tuple[Array, Array], grad: Array
+) -> tuple[Array, Array]:
+    x, kernel = saved
+    (x_grad,) = jax.linear_transpose(lambda x: _plain(x, kernel, stride, padded), x)(grad)
+    x = jnp.pad(x, [(0, 0), *_padding(kernel, padded), (0, 0)])
+    return x_grad, on_cpu.kernel_gradient(x, grad, kernel.shape[:2], stride)
+
+
+_by_taps = jax.custom_vjp(_plain, nondiff_argnums=(2, 3))
+_by_taps.defvjp(lambda x, kernel, *how: (_plain(x, kernel, *how), (x, kernel)), _taps_backward)
 
 
 def _stem_on_blocks(x: Array, kernel: Array) -> Array:

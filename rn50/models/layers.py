@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rn50.models import norm, pooling
+from rn50.models import norm, on_cpu, pooling
 from rn50.models.convolution import convolve
 from rn50.models.tuning import PLAIN, Tuning
 
@@ -56,9 +56,10 @@ class ConvNorm(nn.Module):
             y, (mean, var) = norm.folded(x, matrix, *after)
         else:
             x, kernel = self._tied(x, kernel.astype(x.dtype))
-            y = convolve(x, kernel, self.stride, self.tuning, self.padded)
+            y = self._stored(convolve(x, kernel, self.stride, self.tuning, self.padded))
             if not self._trains:
-                return norm.normalize(y, (running_mean.value, running_var.value), *after)
+                running = running_mean.value, running_var.value
+                return self._stored(norm.normalize(y, running, *after))
             if self.pool:
                 y, (mean, var) = norm.pooled(self.pool.average, y, *after)
             else:
@@ -68,7 +69,7 @@ class ConvNorm(nn.Module):
         unbiased = var * (count / max(count - 1, 1))  # As PyTorch keeps it.
         running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
         running_var.value += (1 - self.momentum) * (unbiased - running_var.value)
-        return y
+        return self._stored(y)
 
     @property
     def _trains(self) -> bool:
@@ -80,6 +81,9 @@ class ConvNorm(nn.Module):
         narrow = (self.size, self.stride) == (1, 1) and 4 * channels <= self.features
         large = x.size // channels >= 16 * channels
         return self.tuning.folded_norm and narrow and large and not self.pool
+
+    def _stored(self, x: Array) -> Array:
+        return on_cpu.stored(x) if self.tuning.stored_layers else x
 
     def _tied(self, x: Array, kernel: Array) -> tuple[Array, Array]:
         """Going backward, the barrier lets neither gradient on until both are done."""

@@ -12,14 +12,17 @@ class Tuning(NamedTuple):
     indexed_pool: bool = False  # A max-pool gradient that keeps one byte, and scatters nothing.
     space_to_depth: bool = False  # The stem as a 4x4 convolution on 2x2 blocks of pixels.
     prompt_gradients: bool = False  # XLA may not put off a kernel's gradient, which holds memory.
-    matrix_convs: bool = False  # 1x1 convolutions as matrix products.
+    matrix_convs: bool = False  # 1x1 convolutions, and every kernel's gradient, as products.
+    stored_layers: bool = False  # XLA may not compute a layer's result again where it is used.
 
 
 PLAIN = Tuning()
 GPU = Tuning(
     fused_norm=True, folded_norm=True, indexed_pool=True, space_to_depth=True, prompt_gradients=True
 )
-CPU = GPU._replace(space_to_depth=False, matrix_convs=True)
+CPU = Tuning(
+    fused_norm=True, folded_norm=True, indexed_pool=True, matrix_convs=True, stored_layers=True
+)
 
 
 def for_platform(platform: str) -> Tuning:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from rn50.models import convolution, norm, pooling, tuning
+from rn50.models import convolution, norm, on_cpu, pooling, tuning
 from rn50.models.resnet import Architecture, ResNet
 
 
@@ -61,19 +61,51 @@ def test_the_norms(float64, form, relu, has_shortcut):
     assert_same_with_gradients(fast, functools.partial(after_product, norm.plain), *arguments)
 
 
+@pytest.mark.parametrize("chosen", [tuning.GPU, tuning.CPU], ids=["gpu", "cpu"])
 @pytest.mark.parametrize("image", [(12, 12), (11, 14), (3, 1)])
 @pytest.mark.parametrize(
     ("size", "stride", "channels", "features"),
     [(7, 2, 3, 5), (1, 1, 3, 8), (1, 2, 8, 3), (3, 1, 4, 5), (3, 2, 4, 5)],
 )
-def test_the_convolutions(float64, image, size, stride, channels, features):
-    everything = tuning.Tuning(*[True] * len(tuning.PLAIN))
-    fast, plain = (
-        functools.partial(convolution.convolve, stride=stride, tuning=chosen)
-        for chosen in (everything, tuning.PLAIN)
-    )
+def test_the_convolutions(float64, chosen, image, size, stride, channels, features):
     x, kernel = normal(0, 2, *image, channels), normal(1, size, size, channels, features)
+    assert_convolves_plainly(chosen, x, kernel, stride=stride)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize(
+    ("window", "stride", "padded"),
+    [
+        ((3, 3), 1, True),
+        ((3, 3), 2, True),
+        ((3, 3), 2, False),
+        ((1, 7), 1, True),
+        ((7, 1), 1, True),
+    ],
+)
+def test_a_kernels_gradient_tap_by_tap(float64, channels, window, stride, padded):
+    x, kernel = normal(0, 2, 9, 12, channels), normal(1, *window, channels, 5)
+    assert_convolves_plainly(tuning.CPU, x, kernel, stride=stride, padded=padded)
+
+
+def assert_convolves_plainly(chosen, x, kernel, **how):
+    fast, plain = (
+        functools.partial(convolution.convolve, tuning=form, **how)
+        for form in (chosen, tuning.PLAIN)
+    )
     assert_same_with_gradients(fast, plain, x, kernel)
+
+
+def test_what_is_stored_is_computed_once():
+    def maxima(store):
+        def chain(x, shortcuts):
+            results = [x := store(jnp.maximum(x + shortcut, 0)) for shortcut in shortcuts]
+            return [result @ result for result in results]
+
+        x = jnp.ones((64, 64))
+        return jax.jit(chain).lower(x, [x] * 4).compile().as_text().count(" maximum(")
+
+    assert maxima(on_cpu.stored) == 4 < maxima(lambda x: x)
 
 
 def network_gradient(chosen, dtype):
