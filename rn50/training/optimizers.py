@@ -1,8 +1,11 @@
 """Update rules. `docs/recipes.md` has their equations."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from rn50.config import OptimizerConfig
 from rn50.training.networks import HEAD
@@ -11,8 +14,17 @@ from rn50.training.state import Tree
 _LARS_TRUST = 0.001
 
 
-def build(config: OptimizerConfig, rate: jax.Array | float) -> optax.GradientTransformation:
-    """Built for each step's rate, so that a run has one step count, skipped steps included."""
+Agree = Callable[[Array], Array]
+
+
+def build(
+    config: OptimizerConfig, rate: Array | float, agree: Agree = lambda norms: norms
+) -> optax.GradientTransformation:
+    """Built for each step's rate, so that a run has one step count, skipped steps included.
+
+    Every norm goes through `agree`. Each process tunes its own GPU kernels, so they may add in
+    different orders, and the devices' weights would drift apart in their last bits.
+    """
     mask = None if config.decay_norms else _kernels
     # Checkpoints store the state under these names.
     decay = "decay", optax.add_decayed_weights(config.weight_decay, mask)
@@ -22,35 +34,37 @@ def build(config: OptimizerConfig, rate: jax.Array | float) -> optax.GradientTra
     rms = "rms", optax.scale_by_rms(config.beta2, config.epsilon, eps_in_sqrt=False)
     stages = {
         "sgd": (decay, momentum, scale),
-        "lars": (
-            ("trust", optax.masked(_lars_trust(config.weight_decay), _kernels)),
-            scale,
-            momentum,
-        ),
-        "lamb": (
-            adam,
-            decay,
-            ("trust", optax.masked(optax.scale_by_trust_ratio(), _kernels)),
-            scale,
-        ),
+        "lars": (("trust", _trust(_LARS_TRUST, config.weight_decay, agree)), scale, momentum),
+        "lamb": (adam, decay, ("trust", _trust(1, 0, agree)), scale),
         "adamw": (adam, decay, scale),
         "rmsprop": (decay, rms, momentum, scale),
     }[config.name]
-    clip = [("clip", optax.clip_by_global_norm(config.clip_norm))] if config.clip_norm else []
+    clip = [("clip", _clip(config.clip_norm, agree))] if config.clip_norm else []
     hasten = optax.masked(optax.scale(config.head_rate_factor), lambda p: {n: n == HEAD for n in p})
     head = [("head", hasten)] if config.head_rate_factor != 1 else []
     return optax.named_chain(*clip, *stages, *head)
 
 
-def _lars_trust(decay: float) -> optax.GradientTransformation:
-    """MLPerf's form. `optax.lars` divides by the norm of the sum instead."""
+def _trust(share: float, decay: float, agree: Agree) -> optax.GradientTransformation:
+    """MLPerf's form, for kernels. `optax.lars` divides by the norm of the sum instead."""
 
-    def scaled(grad: jax.Array, weight: jax.Array) -> jax.Array:
-        grad_norm, weight_norm = jnp.linalg.norm(grad.ravel()), jnp.linalg.norm(weight.ravel())
-        trust = _LARS_TRUST * weight_norm / (grad_norm + decay * weight_norm)
+    def scaled(grad: Array, weight: Array, grad_norm: Array, weight_norm: Array) -> Array:
+        trust = share * weight_norm / (grad_norm + decay * weight_norm)
         return jnp.where((grad_norm > 0) & (weight_norm > 0), trust, 1) * (grad + decay * weight)
 
-    return optax.stateless_with_tree_map(scaled)
+    def update(grads: Tree, weights: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten((grads, weights))
+        norms = agree(jnp.stack([jnp.linalg.norm(leaf.ravel()) for leaf in leaves]))
+        return jax.tree.map(scaled, grads, weights, *jax.tree.unflatten(structure, norms))
+
+    return optax.masked(optax.stateless(update), _kernels)
+
+
+def _clip(limit: float, agree: Agree) -> optax.GradientTransformation:
+    def update(grads: Tree, _: Tree) -> Tree:
+        return optax.tree.scale(limit / jnp.maximum(agree(optax.tree.norm(grads)), limit), grads)
+
+    return optax.stateless(update)
 
 
 def _kernels(params: Tree) -> Tree:

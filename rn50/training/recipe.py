@@ -36,8 +36,8 @@ class Recipe:
     ) -> Self:
         schedule = Schedule.from_config(config, train_count)
         model = networks.build(config, classes, tuning)
-        optimizer = functools.partial(optimizers.build, config.optimizer)
         rule = sync.build(config, schedule)
+        optimizer = functools.partial(optimizers.build, config.optimizer, agree=rule.agree)
         return cls(config, classes, model, optimizer, rule, schedule, jnp.dtype(precision))
 
     def normalize(self, images: jax.Array) -> jax.Array:

@@ -18,6 +18,7 @@ AXIS = "devices"
 # computed. Nothing is left to hide the last bucket behind, so it is small.
 _BUCKET_ENDS = (0.35, 0.7, 0.95)
 _SCALE_IN_16_BITS = 256  # So that float16 holds gradients from about 2e-10 to 250.
+_EXTRAS = ()  # The path of no parameter.
 
 
 def sum_over_passes(function: Callable[..., Tree], *arguments: Tree) -> Tree:
@@ -45,25 +46,34 @@ def psum_in_buckets(
     sizes = np.array([by_path[path].size for path in backward_order])
     numbers = np.searchsorted(_BUCKET_ENDS, (sizes.cumsum() - sizes) / sizes.sum())
 
-    summed = {}
-    for number in np.unique(numbers):
-        bucket = {
-            p: by_path[p] for p, n in zip(backward_order, numbers, strict=True) if n == number
-        }
-        if number == numbers[-1] and precision == "float32":
-            bucket, extras = psum_flat((bucket, extras))
-        else:
-            bucket = psum_flat(bucket, precision)
-        summed.update(bucket)
+    places = list(zip(backward_order, numbers, strict=True))
+    buckets = [
+        ({p: by_path[p] for p, n in places if n == k}, precision) for k in np.unique(numbers)
+    ]
     if precision != "float32":
-        extras = psum_flat(extras)
+        buckets.append(({}, "float32"))
+    buckets[-1][0][_EXTRAS] = extras
+
+    summed, previous = {}, None
+    for bucket, sent_as in buckets:
+        flat, unravel = ravel_pytree(bucket)
+        # Each waits for the one before. Left to choose, XLA may put a late bucket first, and
+        # processes that compile apart may choose differently and deadlock.
+        flat, _ = lax.optimization_barrier((flat, previous))
+        previous = _psum_as(sent_as, flat)
+        summed.update(unravel(previous))
+    extras = summed.pop(_EXTRAS)
     return traverse_util.unflatten_dict(summed), extras
 
 
-def psum_flat(tree: Tree, precision: str = "float32") -> Tree:
-    """One all-reduce for the whole tree, which travels in `precision`."""
+def psum_flat(tree: Tree) -> Tree:
+    """One all-reduce for the whole tree."""
     flat, unravel = ravel_pytree(tree)
+    return unravel(lax.psum(flat, AXIS))
+
+
+def _psum_as(precision: str, flat: jax.Array) -> jax.Array:
     if precision == "float32":
-        return unravel(lax.psum(flat, AXIS))
+        return lax.psum(flat, AXIS)
     summed = lax.psum((flat * _SCALE_IN_16_BITS).astype(precision), AXIS)
-    return unravel(summed.astype(flat.dtype) / _SCALE_IN_16_BITS)
+    return summed.astype(flat.dtype) / _SCALE_IN_16_BITS

@@ -1,4 +1,4 @@
-"""How devices keep in step. Every method but `start` runs on each device, inside pmap."""
+"""How devices keep in step. But for `start` and `traffic`, methods run on each device, in pmap."""
 
 import dataclasses
 import functools
@@ -28,6 +28,9 @@ class Rule(Protocol):
     def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
         """From this device's share of the batch's means, to the means that it updates with."""
 
+    def agree(self, value: Array) -> Array:
+        """Where devices have each worked out the same thing, one result to the last bit."""
+
     def report(
         self, loss: Array, diverged: Array, step: Array, batch: Batch
     ) -> tuple[Array, Array]:
@@ -38,6 +41,9 @@ class Rule(Protocol):
 
     def consensus(self, state: TrainState) -> TrainState:
         """The state that is evaluated and exported. It is the same on every device."""
+
+    def traffic(self, devices: int) -> float:
+        """What an average step sends, against one all-reduce of the weights in float32."""
 
 
 def build(config: Config, schedule: Schedule) -> Rule:
@@ -62,6 +68,9 @@ class Bsp:
     def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
         return psum_in_buckets(sums[0], order, sums[1], self.precision)
 
+    def agree(self, value: Array) -> Array:
+        return lax.pmax(value, AXIS)
+
     def report(
         self, loss: Array, diverged: Array, step: Array, batch: Batch
     ) -> tuple[Array, Array]:
@@ -72,6 +81,9 @@ class Bsp:
 
     def consensus(self, state: TrainState) -> TrainState:
         return state
+
+    def traffic(self, devices: int) -> float:
+        return jnp.dtype(self.precision).itemsize / 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +96,9 @@ class _Workers:
 
     def combine(self, sums: Sums, batch: Batch, order: Order) -> Sums:
         return jax.tree.map(lambda part: part / self._share(batch), sums)
+
+    def agree(self, value: Array) -> Array:
+        return value
 
     def report(
         self, loss: Array, diverged: Array, step: Array, batch: Batch
@@ -132,6 +147,9 @@ class Easgd(_Workers):
     def consensus(self, state: TrainState) -> TrainState:
         return self._mean(state, 1 / lax.axis_size(AXIS))._replace(params=state.sync["centre"])
 
+    def traffic(self, devices: int) -> float:
+        return 1 / self.config.sync.every_steps
+
 
 class Gosgd(_Workers):
     """Gossip (Blot et al., 2016). Now and then a worker sends half its weight to a random peer."""
@@ -165,6 +183,10 @@ class Gosgd(_Workers):
         chosen = jnp.where(senders.any(), distance, 0)
         params, weight = lax.switch(chosen, branches, state.params, state.sync["weight"])
         return state._replace(params=params, sync={"weight": weight})
+
+    def traffic(self, devices: int) -> float:
+        """All send if any has to, and a copy is half of what an all-reduce sends."""
+        return (1 - (1 - self.config.sync.probability) ** devices) / 2
 
     def consensus(self, state: TrainState) -> TrainState:
         return self._mean(state, state.sync["weight"])

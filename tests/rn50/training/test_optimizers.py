@@ -6,8 +6,10 @@ import optax
 import pytest
 from numpy.linalg import norm
 
-from rn50.config import OptimizerConfig
+from rn50.config import Config, OptimizerConfig
 from rn50.training import optimizers
+from rn50.training.recipe import Recipe
+from rn50.training.reduction import AXIS
 
 MOMENTUM, BETA2, EPSILON = 0.9, 0.8, 0.01
 
@@ -88,3 +90,15 @@ def test_five_steps_follow_the_equations(equations, settings):
             decay = 0.1 * (w.ndim > 1 or config.decay_norms)
             expected[name] = equations(kept[name], w, clip * grads[name], rate, decay, step=step)
             np.testing.assert_allclose(params[name], expected[name], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"name": "lars"}, {"name": "lamb"}, {"clip_norm": 0.1}])
+def test_devices_whose_norms_differ_still_make_the_same_update(settings):
+    """Unequal gradients in the second column stand in for sums that were added in another order."""
+    config = Config(optimizer=OptimizerConfig(**settings))
+    optimizer = Recipe.from_config(config, 10, 10_000, "float32").optimizer(1.0)
+    params = {"kernel": np.ones((2, 2), np.float32)}
+    grads = {"kernel": np.array([[[1, 2]] * 2, [[1, -3]] * 2], np.float32)}
+    update = jax.pmap(lambda own: optimizer.update(own, optimizer.init(params), params)[0], AXIS)
+    first, second = np.asarray(update(grads)["kernel"])
+    assert first[0, 0] == second[0, 0] != 0

@@ -139,3 +139,16 @@ def test_between_exchanges_nothing_travels(rule):
     always = program[program.index("\nENTRY") :]  # The rest is run by its branches.
     assert collective.search(program)
     assert bool(collective.search(always)) == (rule == "bsp")
+
+
+@pytest.mark.parametrize(
+    ("sync", "share"),
+    [
+        ({}, 1),
+        ({"precision": "float16"}, 0.5),
+        ({"rule": "easgd", "every_steps": 10}, 0.1),
+        ({"rule": "gosgd", "probability": 0.5}, 15 / 16 / 2),
+    ],
+)
+def test_what_an_average_step_sends(sync, share):
+    assert Rig(**sync).recipe.rule.traffic(devices=4) == share
