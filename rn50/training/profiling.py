@@ -12,18 +12,27 @@ _log = logging.getLogger(__name__)
 
 
 class ProfileWindow:
+    """A run that resumes past `after_step` records the steps after its first."""
+
     def __init__(self, config: ProfileConfig, folder: Path, last_step: int) -> None:
-        self._first = config.after_step
-        self._last = min((config.after_step or 0) + config.steps, last_step)
+        self._first = config.after_step  # None once it has begun.
+        self._steps = config.steps
+        self._last_step = last_step
         self._folder = folder
-        self._recording = False
+        self._ends_at: int | None = None
 
     def after(self, step: int, state: Any) -> None:
-        if step == self._first and step < self._last:
+        if self._first is not None and self._first <= step < self._last_step:
             jax.block_until_ready(state)
             jax.profiler.start_trace(self._folder)
-            self._recording = True
-        elif step == self._last and self._recording:
+            self._first, self._ends_at = None, min(step + self._steps, self._last_step)
+        elif step == self._ends_at:
+            self.finish(state)
+
+    def finish(self, state: Any) -> None:
+        """Also for a run that stops within the window."""
+        if self._ends_at is not None:
             jax.block_until_ready(state)
             jax.profiler.stop_trace()
-            _log.info(f"Wrote a profile of the steps up to {step} in {self._folder}.")
+            self._ends_at = None
+            _log.info(f"Wrote a profile in {self._folder}.")

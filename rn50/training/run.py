@@ -168,7 +168,9 @@ class Run:
         recipe, config, peers, path = self.recipe, self.recipe.config, self.peers, self.folder.path
         about = {"config": settings.to_dict(config), "classes": self.data["classes"]}
         bad_images = BadImages(path, self.data, config.data.max_bad_fraction, peers)
-        profile = ProfileWindow(config.profile, path / "tensorboard", recipe.schedule.last_step)
+        # JAX names a profile after its host, which several processes may share.
+        profiles = path / "tensorboard" / ("" if peers.is_leader else f"process-{peers.process}")
+        profile = ProfileWindow(config.profile, profiles, recipe.schedule.last_step)
         with Saver(self.folder.checkpoints, recipe, replicas, peers, about, scores) as saver:
             yield Trainer(
                 recipe, replicas, self.batches, saver, reporter, bad_images, profile, peers
