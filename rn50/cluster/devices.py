@@ -11,7 +11,7 @@ from rn50.config import Config
 from rn50.errors import InputError
 
 _OLDEST_GPU = (7, 5)  # Turing. cuDNN 9.11 dropped those before it.
-FIRST_WITH_BFLOAT16 = (8, 0)
+_FIRST_WITH_BFLOAT16 = 8  # Ampere.
 
 
 class NoGpuError(InputError):
@@ -46,7 +46,7 @@ class _Task(NamedTuple):
     host: str
     gpus: int
     view: int  # The same for tasks that see the same GPUs.
-    has_bfloat16: bool
+    generation: int  # The major compute capability of its oldest GPU.
 
 
 def choose(config: Config, peers: Peers) -> Devices:
@@ -59,7 +59,7 @@ def choose(config: Config, peers: Peers) -> Devices:
         host=launch.host if launch.launcher else str(launch.process),
         gpus=len(gpus),
         view=zlib.crc32(" ".join(gpu.uuid for gpu in gpus).encode()),
-        has_bfloat16=all(gpu.capability >= FIRST_WITH_BFLOAT16 for gpu in gpus),
+        generation=min((gpu.capability[0] for gpu in gpus), default=0),
     )
     tasks = [_Task(*task) for task in peers.gather("finding devices", me)]
     if failure:
@@ -72,12 +72,16 @@ def choose(config: Config, peers: Peers) -> Devices:
         positions = _share_gpus(config.devices, me, neighbours, rank)
         _require_usable([gpus[position] for position in positions])
         platform, kind = "gpu", gpus[positions[0]].name
-        best = "bfloat16" if all(task.has_bfloat16 for task in tasks) else "float16"
+        best = best_precision(min(task.generation for task in tasks))
     else:
         positions = range(_per_task(config.devices or len(neighbours), len(neighbours)))
         platform, kind, best = "cpu", "CPU", "float32"
     precision = best if config.precision == "auto" else config.precision
     return Devices(platform, tuple(positions), kind, precision, hosts, len(neighbours))
+
+
+def best_precision(generation: int) -> str:
+    return "bfloat16" if generation >= _FIRST_WITH_BFLOAT16 else "float16"
 
 
 def assumed(config: Config) -> Devices:

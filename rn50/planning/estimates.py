@@ -22,6 +22,7 @@ ASSUMPTIONS = (
     f"{_LINK_SHARE:.0%} of their rate, and a hop takes {_HOP_SECONDS * 1e6:g} us.",
     f"The all-reduce runs under the last {_HIDING_SHARE:.0%} of a pass, but for its last bucket. "
     "No card or host is slower than the rest.",
+    "What EASGD and GoSGD send now and then is spread over all steps.",
     f"A core decodes {_IMAGES_PER_CORE} ImageNet photos a second, and the input keeps up.",
     "Evaluating, saving and compiling are left out.",
 )

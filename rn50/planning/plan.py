@@ -34,7 +34,11 @@ def make(card: Card, recipe: Recipe, layout: Layout) -> files.Json:
         all_reduces=compiled.launches("all-reduce"),
         gradient_bytes=4 * recipe.parameter_count,
     )
-    speed_on = functools.partial(estimates.images_per_second, work, card)
+
+    def speed_on(devices: int) -> float:
+        sent = round(work.gradient_bytes * recipe.rule.traffic(devices))
+        return estimates.images_per_second(work._replace(gradient_bytes=sent), card, devices)
+
     speed = speed_on(layout.devices)
     return {
         "gpu": card.title,

@@ -1,7 +1,8 @@
 """Counts what a compiled GPU program does, from its text. XLA's own analysis needs a real card.
 
 Bytes moved are the inputs plus the outputs of every kernel. A slice reads only what it returns,
-and an update in place writes only what changes.
+and an update in place writes only what changes. Of a conditional's branches, the cheapest counts:
+the others are the rare steps that exchange weights or log.
 """
 
 import collections
@@ -68,6 +69,10 @@ def _walk(computations: dict[str, _Computation], name: str, runs: int) -> Iterat
         if called and op.opcode in ("while", "call", "async-start"):
             trips = _TRIPS.search(op.attributes)
             yield from _walk(computations, called[1], runs * (int(trips[1]) if trips else 1))
+        elif op.opcode == "conditional":
+            names = re.findall(r"%([\w.-]+)", op.attributes.partition(", metadata=")[0])
+            branches = [list(_walk(computations, n, runs)) for n in names if n in computations]
+            yield from min(branches, key=lambda branch: sum(k.bytes_moved for k in branch))
         elif called and op.opcode == "fusion":
             yield Kernel(op.name, _kind(op), _fusion_bytes(computations[called[1]]), runs)
         else:

@@ -21,12 +21,18 @@ PROGRAM = """
   ROOT %copy = bf16[50]{0} copy(%b)
 }
 
+%rare (r: bf16[50]) -> bf16[50] {
+  %r = bf16[50]{0} parameter(0)
+  ROOT %doubled = bf16[50]{0} add(%r, %r)
+}
+
 ENTRY %main (x: f32[1000], y: bf16[50]) -> f32[10] {
   %x = f32[1000]{0} parameter(0)
   %y = bf16[50]{0} parameter(1)
   %fusion = f32[10]{0} fusion(%x), kind=kLoop, calls=%sliced
   %conv = (bf16[5,4]{1,0}, u8[9999]{0}) custom-call(%y, %y), custom_call_target="__cudnn$convForward"
   %loop = bf16[50]{0} while(%y), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  %either = bf16[50]{0} conditional(%x, %y, %y), branch_computations={%rare, %body}
   %start = f32[10]{0} all-reduce-start(%fusion), to_apply=%sum
   ROOT %done = f32[10]{0} all-reduce-done(%start)
 }
@@ -42,6 +48,7 @@ def test_bytes_are_each_kernels_inputs_and_outputs():
         ("fusion", "other", 40 + 40, 1),
         ("conv", "convolution", 200 + 40, 1),
         ("copy", "other", 100 + 100, 3),
+        ("copy", "other", 100 + 100, 1),
         ("start", "all-reduce", 40 + 40, 1),
     ]
 
