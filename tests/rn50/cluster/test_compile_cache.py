@@ -1,0 +1,20 @@
+import os
+
+from tests.support import jobs
+
+
+def test_a_restart_looks_up_the_same_step_and_survives_a_damaged_entry(tmp_path):
+    run, env = tmp_path / "run", {"RN50_CACHE": tmp_path / "cache"}
+    jobs.train("synthetic", run, env=env, stop_at_step=1).expect()
+    step = max(tmp_path.glob("cache/compiled/*/*-cache"), key=os.path.getsize)
+    os.truncate(step, 100)
+    task = jobs.train("synthetic", run, env=env, stop_at_step=2).expect()
+    assert "Error reading persistent compilation cache entry" in task.err
+    assert jobs.saved_steps(run) == [1, 2]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
+    (tmp_path / "file").touch()
+    env = {"RN50_CACHE": tmp_path / "file/cache"}
+    jobs.train("synthetic", tmp_path / "run", env=env, stop_at_step=1).expect()
+    assert jobs.saved_steps(tmp_path / "run") == [1]
