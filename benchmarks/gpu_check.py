@@ -3,7 +3,8 @@
     python benchmarks/gpu_check.py
 
 It needs only JAX, Flax, Optax and NumPy, and also times torchvision if that is installed. It ends
-within `--minutes`, and names what it had no time for. It exits 1 if the check fails.
+within `--minutes`, and names what it had no time for. It exits 1 if the check fails, or
+a row crashes.
 """
 
 import argparse
@@ -18,21 +19,22 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.harness import Contender, Runner, UnavailableError
+from benchmarks.harness import FAILED, Contender, Runner, UnavailableError
 from rn50.cluster import xla_flags
 from rn50.models import tuning
 
 _CHECK = "bfloat16 against float32"
-_LIMITS = {"loss_error": 0.02, "gradient_error": 0.2}
+_LIMITS = {"loss_error": 0.02, "gradient_error": 0.2, "worst_layer_error": 0.7}
 
 
-def contenders(options: argparse.Namespace) -> list[Contender]:
+def contenders(options: argparse.Namespace, device: str) -> list[Contender]:
     """The most telling come first."""
     work = {"batch": options.batch, "size": options.size, "steps": options.steps}
     work |= {"precision": "bfloat16"}
     flags = dict(os.environ)
     xla_flags.set_gpu_defaults(flags)
-    small = {"batch": min(options.batch, 32), "size": min(options.size, 128)}
+    two_groups = {"batch": min(options.batch, 64), "size": options.size}
+    torch = work | {"device": device}
 
     def ours(name: str, without: str = "") -> Contender:
         arguments = work | {"form": "gpu", "without": without}
@@ -40,11 +42,11 @@ def contenders(options: argparse.Namespace) -> list[Contender]:
 
     return [
         ours("rn50"),
-        Contender(_CHECK, "benchmarks.steps:rn50_gradients", small, env=flags),
+        Contender(_CHECK, "benchmarks.steps:rn50_gradients", two_groups, env=flags),
         Contender("plain Flax", "benchmarks.steps:plain_flax", work),
-        Contender("torchvision", "benchmarks.steps:torchvision", work),
+        Contender("torchvision", "benchmarks.steps:torchvision", torch),
         *(ours(f"without {name}", name) for name, on in tuning.GPU._asdict().items() if on),
-        Contender("torch.compile", "benchmarks.steps:torchvision", work | {"compiled": True}),
+        Contender("torch.compile", "benchmarks.steps:torchvision", torch | {"compiled": True}),
     ]
 
 
@@ -75,18 +77,23 @@ def main() -> None:
     deadline = time.monotonic() + 60 * options.minutes
 
     describe = "import jax; print(jax.devices()[0].device_kind, 'with JAX', jax.__version__)"
-    subprocess.run([sys.executable, "-c", describe], check=True)
+    hardware = subprocess.check_output([sys.executable, "-c", describe], text=True)
+    device = "cpu" if hardware.startswith("cpu") else "cuda"
+    if device == "cpu" and options.batch == parser.get_default("batch"):
+        parser.error("JAX finds no GPU. Install jax[cuda12], or try it on the CPU with --batch=8")
+    print(hardware, end="", flush=True)
     speeds: dict[str, float] = {}
     all_passed = True
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)  # They share cuDNN's autotuning.
-        for contender in contenders(options):
+        for contender in contenders(options, device):
             if not any(word in contender.name for word in options.only):
                 continue
             try:
                 text, passed = measure(contender, deadline, speeds)
             except UnavailableError as error:
-                text, passed = f"left out: {error}", contender.name not in ("rn50", _CHECK)
+                text = f"left out: {error}"
+                passed = str(error) != FAILED and contender.name not in ("rn50", _CHECK)
             all_passed &= passed
             print(f"{contender.name:<28}{text}", flush=True)
     sys.exit(0 if all_passed else 1)

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 Round = Callable[[], int]
 
 ROOT = Path(__file__).parents[1]
+FAILED = "failed"
 
 
 class Contender(NamedTuple):
@@ -57,7 +58,7 @@ class Runner:
             self._process.stdin.write(b"\n")
         if not select.select([self._process.stdout], [], [], max(seconds, 0))[0]:
             raise UnavailableError("out of time")
-        reply = json.loads(self._process.stdout.readline() or '"failed"')
+        reply = json.loads(self._process.stdout.readline() or json.dumps(FAILED))
         if isinstance(reply, str):
             raise UnavailableError(reply)
         return reply

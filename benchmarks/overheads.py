@@ -1,13 +1,15 @@
-"""What rn50 spends around the step. Each figure is for ResNet-50 on CPU.
+"""What rn50 spends around the step. All but `host` run ResNet-50 on the CPU.
 
 python -m benchmarks.overheads dispatch    host time to launch a step, in two processes
 python -m benchmarks.overheads loop        the whole loop on synthetic data, against the bare step
+python -m benchmarks.overheads host        the whole loop around a step that computes nothing
 python -m benchmarks.overheads restart --data=DIR     time to the first step, against a cold start
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import os
 import socket
@@ -98,6 +100,20 @@ def loop(options: argparse.Namespace) -> None:
     show("Images a second", speeds)
 
 
+def host(options: argparse.Namespace) -> None:
+    """A CPU's long step hides work on the host that a GPU's would not, so this step is empty."""
+    every = 200
+    flags = ["--config.batch_size=256", "--config.group_size=32", f"--config.log_every={every}"]
+    flags.append(f"--config.stop_at_step={every * (options.rounds + 1)}")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _training(options, "synthetic", folder, *flags, config="benchmarks/empty_step.py") as run,
+    ):
+        logged = [time.perf_counter() for _ in _step_lines(run)]
+    steps = [1e3 * (end - start) / every for start, end in itertools.pairwise(logged)]
+    show("Milliseconds a step", {"the whole loop": steps})
+
+
 def restart(options: argparse.Namespace) -> None:
     seconds: dict[str, list[float]] = {"a restart": [], "a cold start": []}
     for _ in range(options.rounds):
@@ -112,12 +128,12 @@ def restart(options: argparse.Namespace) -> None:
 
 
 def _training(
-    options: argparse.Namespace, data: str, folder: str, *flags: str
+    options: argparse.Namespace, data: str, folder: str, *flags: str, config: str = "rn50_1gpu"
 ) -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
     settings = {"platform": "cpu", "devices": 1, "data.path": data, "data.train_size": options.size}
     settings |= {"batch_size": options.batch, "group_size": options.batch}
     overrides = (f"--config.{key}={value}" for key, value in settings.items())
-    return _running("train.py", "--config=rn50_1gpu", f"--workdir={folder}", *overrides, *flags)
+    return _running("train.py", f"--config={config}", f"--workdir={folder}", *overrides, *flags)
 
 
 def _step_lines(run: subprocess.Popen[str]) -> Iterator[str]:
@@ -137,7 +153,7 @@ def _running(*arguments: str) -> Iterator[subprocess.Popen[str]]:
 
 
 def main() -> None:
-    measures = {"dispatch": dispatch, "loop": loop, "restart": restart}
+    measures = {"dispatch": dispatch, "loop": loop, "host": host, "restart": restart}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -21,24 +21,30 @@ def rn50(batch: int, size: int, steps: int, precision: str, form: str, without: 
 def rn50_gradients(batch: int, size: int) -> Callable[[], dict[str, float]]:
     """The GPU's step in bfloat16, against the plain one in float32."""
     import jax
-    from jax.flatten_util import ravel_pytree
 
-    def first_step(precision: str, form: str) -> tuple[float, np.ndarray]:
+    def first_step(precision: str, form: str) -> tuple[float, list[np.ndarray]]:
         step, state, on_device, replicas = _rn50_step(batch, size, precision, form, started=True)
         state, metrics = step(state, on_device)
         velocity = replicas.get(state).opt_state["momentum"]  # After one step, it is the gradient.
-        return float(metrics.loss), np.asarray(ravel_pytree(velocity)[0], np.float64)
+        return float(metrics.loss), jax.tree.leaves(velocity)
 
     def compare() -> dict[str, float]:
         with jax.default_matmul_precision("highest"):
             exact_loss, exact = first_step("float32", "plain")
         loss, gradient = first_step("bfloat16", "gpu")
-        return {
-            "loss_error": abs(loss - exact_loss),
-            "gradient_error": float(np.linalg.norm(gradient - exact) / np.linalg.norm(exact)),
-        }
+        return {"loss_error": abs(loss - exact_loss), **gradient_errors(gradient, exact)}
 
     return compare
+
+
+def gradient_errors(found: list[np.ndarray], exact: list[np.ndarray]) -> dict[str, float]:
+    """A few layers make up most of the whole, so that a wrong one shows only on its own."""
+    errors = np.array([np.linalg.norm(a - b) for a, b in zip(found, exact, strict=True)])
+    sizes = np.array([np.linalg.norm(leaf) for leaf in exact])
+    return {
+        "gradient_error": float(np.linalg.norm(errors) / np.linalg.norm(sizes)),
+        "worst_layer_error": float(np.max(errors / sizes)),
+    }
 
 
 def plain_flax(batch: int, size: int, steps: int, precision: str) -> Round:
@@ -52,11 +58,14 @@ def plain_flax(batch: int, size: int, steps: int, precision: str) -> Round:
     return _jax_round(step, jax.jit(plain_flax.initial_state)(), on_device, steps, batch)
 
 
-def torchvision(batch: int, size: int, steps: int, precision: str, compiled: bool = False) -> Round:
+def torchvision(
+    batch: int, size: int, steps: int, precision: str, device: str = "cpu", compiled: bool = False
+) -> Round:
     import torch
     from torchvision.models import resnet50
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ModuleNotFoundError(name="PyTorch for this GPU")
     torch.backends.cudnn.benchmark = True
     model = resnet50().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, nesterov=True)

@@ -1,7 +1,7 @@
 """Measures the input, the step and the all-reduce here, and names the bottleneck.
 
 rn50 bench --config=rn50_4gpu [--config.data.path=synthetic] [--json]
-srun rn50 bench --config=rn50_8gpu --config.data.path=synthetic --accept --seconds=60
+srun --ntasks-per-node=1 rn50 bench --config=rn50_8gpu --config.data.path=synthetic --accept
 """
 
 import functools
@@ -19,6 +19,7 @@ from rn50.errors import RunError
 
 _log = logging.getLogger(__name__)
 
+_HELD_UP = 1.2  # Well beyond the noise of a timing.
 _REMEDIES = {
     "input": "Give the job more cores, or faster storage.",
     "all-reduce": "Check the links with rn50 doctor, or raise batch_size.",
@@ -29,7 +30,9 @@ _REMEDIES = {
 def main(arguments: Sequence[str]) -> None:
     options = Options(__doc__)
     options.number("seconds", "About how long each measurement runs. By default, 5.", 5, least=1)
-    options.switch("accept", "Also scales from 1 device, and times each. Exits 1 on an outlier.")
+    options.switch(
+        "accept", "Also scales from 1 device, and times each. Exits 1 on an outlier or a bad link."
+    )
     options.number("tolerance", "An outlier is this many percent under the median (10).", 10)
     options.switch("json", "Prints the results as JSON, and nothing else.")
     options.add_launch_flags()
@@ -48,7 +51,10 @@ def _bench(options: Options, peers: Peers) -> Outcome:
 
     recipe, layout = job.recipe(), job.layout
     _log.info(f"Measuring {job.config.model.name} on {job.devices.describe(peers.count)}.")
-    devices, _ = startup.connect(job.devices, job.config.network, recipe.parameter_count, peers)
+    devices, trial = startup.connect(job.devices, job.config.network, recipe.parameter_count, peers)
+    warning = trial.warning if trial else None
+    if warning and peers.is_leader:
+        _log.warning(warning)
     stopwatch = Stopwatch(recipe, job.batches, devices, peers, values.seconds)
 
     def slowest(seconds: float) -> float:
@@ -57,7 +63,8 @@ def _bench(options: Options, peers: Peers) -> Outcome:
     seconds = {
         "input": slowest(stopwatch.input_alone()),
         "step": slowest(stopwatch.step_alone()),
-        "all-reduce": slowest(probe.all_reduce(recipe.parameter_count, repeats=5).seconds),
+        "all-reduce": slowest(probe.all_reduce(recipe.parameter_count, repeats=5).seconds)
+        * recipe.rule.traffic(layout.devices),
         "together": slowest(stopwatch.together()),
     }
     if layout.devices == 1:
@@ -68,6 +75,7 @@ def _bench(options: Options, peers: Peers) -> Outcome:
         "seconds_per_step": seconds,
         "images_per_second": {k: layout.batch_size / v if v else None for k, v in seconds.items()},
         "bottleneck": bottleneck(seconds),
+        "warning": warning,
     }
     if values.accept:
         each = layout.batch_size / layout.devices
@@ -92,12 +100,17 @@ def _bench(options: Options, peers: Peers) -> Outcome:
             f"More than {values.tolerance}% slower than the median: {', '.join(slow)}. "
             "Run rn50 doctor there before accepting it."
         )
+    if values.accept and warning:
+        raise RunError("The all-reduce works only with a fallback. Mend that before accepting.")
     return Outcome("finished")
 
 
 def bottleneck(seconds: dict[str, float]) -> str:
-    """The step includes its all-reduce, which is to blame if it alone takes half as long."""
-    if seconds["input"] > seconds["step"]:
+    """The step includes its all-reduce, which is to blame if it alone takes half as long.
+
+    An input that is quick alone can still slow the step, by its copies or by taking its cores.
+    """
+    if seconds["input"] > seconds["step"] or seconds["together"] > _HELD_UP * seconds["step"]:
         return "input"
     return "all-reduce" if seconds["all-reduce"] > seconds["step"] / 2 else "step"
 

@@ -1,8 +1,10 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
+from benchmarks import gpu_check, steps
 from rn50.commands import bench
 from tests.support import jobs
 
@@ -11,13 +13,16 @@ TINY = f"--config={jobs.TINY}", "--config.data.path=synthetic"
 
 @pytest.mark.parametrize(
     ("seconds", "expected"),
-    [((3, 2, 0), "input"), ((1, 2, 0.5), "step"), ((1, 2, 1.5), "all-reduce")],
+    [
+        ((3, 2, 0, 3), "input"),
+        ((1.8, 2, 0, 3.8), "input"),
+        ((1, 2, 0.5, 2.1), "step"),
+        ((1, 2, 1.5, 2), "all-reduce"),
+    ],
 )
 def test_the_bottleneck(seconds, expected):
-    assert (
-        bench.bottleneck(dict(zip(("input", "step", "all-reduce"), seconds, strict=True)))
-        == expected
-    )
+    parts = "input", "step", "all-reduce", "together"
+    assert bench.bottleneck(dict(zip(parts, seconds, strict=True))) == expected
 
 
 def test_only_a_device_well_under_the_median_is_an_outlier():
@@ -44,6 +49,15 @@ def test_accepting_nodes_scales_and_fails_on_a_slow_device():
     assert [row["devices"] for row in json.loads(leader.out)["scaling"]] == [1, 2, 4]
 
 
+@pytest.mark.cluster
+def test_nodes_that_need_a_fallback_are_not_accepted(tmp_path):
+    flags = "--config.devices=2", "--config.network.check_timeout=20", "--seconds=1", "--accept"
+    fault = f"hang_with_peer_to_peer('{tmp_path}', hangs=True)"
+    task = jobs.rn50("bench", *TINY, *flags, "--tolerance=99", "--json", fault=fault).expect(1)
+    assert "NCCL_P2P_DISABLE=1" in json.loads(task.out)["warning"]
+    assert "only with a fallback" in task.err
+
+
 def test_doctor_checks_everything_and_gives_each_problem_a_remedy(tmp_path):
     flags = "--config.devices=2", f"--config.data.path={tmp_path}", f"--workdir={tmp_path}/run"
     report = json.loads(jobs.rn50("doctor", TINY[0], *flags, "--json").expect(2).out)
@@ -64,11 +78,44 @@ def test_doctor_checks_everything_and_gives_each_problem_a_remedy(tmp_path):
 
 @pytest.mark.slow
 def test_the_gpu_check_runs_on_cpu_at_a_tiny_size_with_only_jax_flax_optax_and_numpy(tmp_path):
-    for absent in ("tensorflow", "ml_collections", "tensorboardX", "psutil", "pynvml", "PIL"):
+    for absent in (
+        "tensorflow",
+        "ml_collections",
+        "tensorboardX",
+        "psutil",
+        "pynvml",
+        "PIL",
+        "torch",
+    ):
         (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name='{absent}')")
-    flags = "--batch=8", "--size=64", "--steps=1", "--only", "rn50", "bfloat16", "torchvision"
+    flags = (
+        "--batch=8",
+        "--size=64",
+        "--steps=1",
+        "--only",
+        "rn50",
+        "bfloat16",
+        "plain",
+        "torchvision",
+    )
     task = jobs.Task([sys.executable, "benchmarks/gpu_check.py", *flags], {"PYTHONPATH": tmp_path})
-    lines = task.expect(seconds=600).out.splitlines()
-    assert "images/s" in lines[1]
-    assert "passed" in lines[2]
-    assert lines[3].startswith("torchvision")
+    _, ours, check, plain, torch = task.expect(seconds=600).out.splitlines()
+    assert "images/s" in ours
+    assert "passed" in check
+    assert "images/s" in plain
+    assert torch.endswith("torch is not installed")
+
+
+def test_the_gpu_check_refuses_its_full_size_on_a_cpu_and_fails_if_a_row_crashes(tmp_path):
+    command = [sys.executable, "benchmarks/gpu_check.py"]
+    assert "JAX finds no GPU" in jobs.Task(command).expect(2).err
+    (tmp_path / "torch.py").write_text("1 / 0")
+    task = jobs.Task([*command, "--batch=8", "--only", "torch"], {"PYTHONPATH": tmp_path})
+    assert task.expect(1).out.count("left out: failed") == 2
+
+
+def test_the_gpu_check_sees_a_small_layer_whose_gradient_is_lost():
+    exact = [np.full(4, 100.0), np.ones(4)]
+    errors = steps.gradient_errors([exact[0], np.zeros(4)], exact)
+    assert errors["gradient_error"] < gpu_check._LIMITS["gradient_error"]
+    assert errors["worst_layer_error"] == 1 > gpu_check._LIMITS["worst_layer_error"]
