@@ -147,7 +147,8 @@ class _Pipeline:
                 *(tf.ensure_shape(c, spec.shape) for c, spec in zip(columns, specs, strict=True))
             )
 
-        cores, as_written = self._part.cores, tf.autograph.experimental.do_not_convert
+        cores, size = self._part.cores, self._part.slots.size
+        as_written = tf.autograph.experimental.do_not_convert
         options = tf.data.Options()
         options.deterministic = True
         options.autotune.enabled = False  # Its buffers grow with time; these stay as they are.
@@ -158,8 +159,9 @@ class _Pipeline:
             # Reading waits on threads of its own, so that slow storage never holds up decoding.
             .map(as_written(read), reading.PARALLEL_CHUNKS, use_unbounded_threadpool=True)
             .unbatch()
-            .map(as_written(lambda e: self._decode(e)), cores)
-            .batch(self._part.slots.size, drop_remainder=True)
+            # More than a batch is under way, so that no core waits for a batch's slowest image.
+            .map(as_written(lambda e: self._decode(e)), size + cores)
+            .batch(size, drop_remainder=True)
             .prefetch(_PREFETCHED_BATCHES)
             .with_options(options)
         )
