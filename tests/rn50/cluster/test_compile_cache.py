@@ -6,10 +6,12 @@ from tests.support import jobs
 def test_a_restart_looks_up_the_same_step_and_survives_a_damaged_entry(tmp_path):
     run, env = tmp_path / "run", {"RN50_CACHE": tmp_path / "cache"}
     jobs.train("synthetic", run, env=env, stop_at_step=1).expect()
-    step = max(tmp_path.glob("cache/compiled/*/*-cache"), key=os.path.getsize)
-    os.truncate(step, 100)
-    task = jobs.train("synthetic", run, env=env, stop_at_step=2).expect()
-    assert "Error reading persistent compilation cache entry" in task.err
+    entries = sorted(tmp_path.glob("cache/compiled/*/*-cache"), key=os.path.getsize)
+    for entry in entries[-2:]:  # The first weights and the step. A restart needs only the step.
+        os.truncate(entry, 100)
+    jobs.train("synthetic", run, env=env, stop_at_step=2).expect()
+    log = (run / "logs/process-0.log").read_text()
+    assert "Error reading persistent compilation cache entry" in log
     assert jobs.saved_steps(run) == [1, 2]
 
 
