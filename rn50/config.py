@@ -233,7 +233,10 @@ class NetworkConfig(Section):
 @dataclass(kw_only=True)
 class ProfileConfig(Section):
     after_step: int | None = setting(
-        None, "Record a JAX profile of the steps after this one.", POSITIVE, may_change=True
+        None,
+        "Record a JAX profile of the steps after this one, and after each later resume.",
+        POSITIVE,
+        may_change=True,
     )
     steps: int = setting(5, "How many steps the profile covers.", POSITIVE, may_change=True)
 

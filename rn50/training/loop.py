@@ -72,14 +72,11 @@ class Trainer:
                     self.saver.save(step, state)
             if saves or schedule.logs_at(step):
                 self.bad_images.review(self.batches.bad_images())
-            if orders.stop_reason:
-                self.profile.finish(state)
             _obey(orders, step)
             if schedule.evaluates_at(step):
                 self._evaluate(step, state)
                 if scores.reached_target_at(step):
                     break
-        self.profile.finish(state)
         return step
 
     def _evaluate(self, step: int, state: Packed) -> None:

@@ -27,12 +27,12 @@ class ProfileWindow:
             jax.profiler.start_trace(self._folder)
             self._first, self._ends_at = None, min(step + self._steps, self._last_step)
         elif step == self._ends_at:
-            self.finish(state)
-
-    def finish(self, state: Any) -> None:
-        """Also for a run that stops within the window."""
-        if self._ends_at is not None:
             jax.block_until_ready(state)
+            self.close()
+
+    def close(self) -> None:
+        """Also for a run that ends within the window."""
+        if self._ends_at is not None:
             jax.profiler.stop_trace()
             self._ends_at = None
             _log.info(f"Wrote a profile in {self._folder}.")

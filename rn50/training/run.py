@@ -171,7 +171,8 @@ class Run:
         # JAX names a profile after its host, which several processes may share.
         profiles = path / "tensorboard" / ("" if peers.is_leader else f"process-{peers.process}")
         profile = ProfileWindow(config.profile, profiles, recipe.schedule.last_step)
-        with Saver(self.folder.checkpoints, recipe, replicas, peers, about, scores) as saver:
+        saver = Saver(self.folder.checkpoints, recipe, replicas, peers, about, scores)
+        with contextlib.closing(profile), saver:
             yield Trainer(
                 recipe, replicas, self.batches, saver, reporter, bad_images, profile, peers
             )

@@ -21,5 +21,5 @@ def test_when_the_profile_starts_and_stops(monkeypatch, tmp_path, after_step, st
         monkeypatch.setattr(jax.profiler, name, lambda *_: calls.append(step))
     for step in steps:
         window.after(step, None)
-    window.finish(None)
+    window.close()
     assert calls == expected
