@@ -105,6 +105,8 @@ trap 'signalled=true; [[ -z $step ]] || kill -USR1 "$step"' USR1 TERM
 until $signalled; do
   before=$(newest_checkpoint) updated=$(status updated)
   train
+  # srun exits 1 if a process was killed for memory, whatever the tasks exited with.
+  [[ $(status updated) != "$updated" && $(status exit_code) == 75 ]] && code=75
   # Finished, failed for good (divergence, a full disk), or bad input: a restart would not help.
   ((code <= 2)) && exit "$code"
   # Cancelled, or preempted and requeued by Slurm itself.

@@ -1,6 +1,7 @@
 """The shipped sbatch file on a real Slurm, and a real mpirun."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -75,6 +76,17 @@ def test_a_lost_process_is_restarted_in_place_a_bounded_number_of_times(site, tm
     assert site.show(job).items() >= {"ExitCode": "75:0", "Restarts": "0"}.items()
     assert "Restart 2 of 2" in site.output(job)
     assert "Giving up after 2 restarts" in site.output(job)
+
+
+def test_a_kill_for_memory_counts_as_a_lost_process_though_srun_exits_1(tmp_path):
+    """The test's Slurm has no memory cgroups, so this `srun` only exits as it would with them."""
+    for name, script in (("srun", 'shift 3; "$@"; exit 1'), ("squeue", "echo RUNNING")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    env = python_with("send('SIGKILL', 2, to='worker')", tmp_path)
+    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": 1, "RN50_MAX_RESTARTS": 0}
+    task = jobs.Task(["bash", "scripts/train.sbatch", *tiny("synthetic", tmp_path / "run")], env)
+    assert "Giving up after 0 restarts" in task.expect(75).err
 
 
 def test_restarts_that_make_progress_go_on_to_the_end(site, tmp_path):
