@@ -1,10 +1,9 @@
 """What a supervisor writes: its process's log, `status.json`, and the last word on the console."""
 
-import contextlib
 import datetime
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from rn50 import files, text
@@ -18,7 +17,7 @@ _LAST_WRITE_SECONDS = 10
 
 
 class Journal:
-    """Writes nothing until it is opened. A thread does the writing, so a dead disk hangs nobody."""
+    """Writes nothing until it is opened. Threads write, so a dead disk or pipe hangs nobody."""
 
     def __init__(self, launch: Launch) -> None:
         self.pulse = Pulse()
@@ -27,6 +26,7 @@ class Journal:
         self._tail = b""
         self._beats = 0
         self._writer = ThreadPoolExecutor(1)
+        self._speaker = ThreadPoolExecutor(1)
 
     def open(self, folder: Path) -> None:
         self._folder = folder
@@ -47,8 +47,8 @@ class Journal:
         self._beats += 1
 
     def say(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # The terminal may have gone.
-            os.write(2, f"{text.printable(message)}\n".encode())
+        line = f"{text.printable(message)}\n".encode()
+        self._speaker.submit(os.write, 2, line)  # It fails if the terminal has gone.
 
     def close(self, outcome: Outcome) -> None:
         if outcome.state in ("crashed", "interrupted"):
@@ -59,8 +59,8 @@ class Journal:
         # Process 0 may be gone, and then process 1 speaks for the job.
         if self._process == 0 or (self._process == 1 and outcome.culprit == 0):
             self._write_status(outcome)
-        with contextlib.suppress(TimeoutError):
-            self._writer.submit(lambda: None).result(_LAST_WRITE_SECONDS)
+        last = [thread.submit(lambda: None) for thread in (self._writer, self._speaker)]
+        wait(last, _LAST_WRITE_SECONDS)
 
     def _point_to_details(self, outcome: Outcome) -> None:
         if outcome.culprit not in (None, self._process):
