@@ -14,6 +14,7 @@ from rn50.cluster.outcome import CARRY_ON, Outcome
 from rn50.errors import InputError, StoppedError
 
 _SETTLE_SECONDS = 1.0  # For a cause to arrive after its own effects.
+_SUSPECT_BEATS = 5  # A host so long silent is the likely cause of another's crash.
 _STRAGGLER_SECONDS = 5.0  # For late starters to hear why the job is already over.
 
 
@@ -104,6 +105,8 @@ class Hub:
                 self._fault(Outcome(*outcome), died)
 
     def _refusal(self, member: _Member, count: int) -> Outcome | None:
+        if self._troubled.is_set() and self._all_arrived.is_set():  # It was restarted at once.
+            return Outcome.of(StoppedError(f"The job's last start is still ending. {CARRY_ON}"))
         if count != self._launch.count:
             problem = f"expects {count} processes, and process 0 expects {self._launch.count}"
         elif member.process in self._members:
@@ -126,6 +129,8 @@ class Hub:
             self._verdict = Outcome(*values[0])
             self._troubled.set()
         else:
+            for waiter in self._members.values():  # Its next beat may come after the next check.
+                waiter.pulse = waiter.pulse._replace(timeout_key=None)
             self._broadcast("gathered", values)
 
     def _start_vote(self, stop_reason: str | None) -> None:
@@ -200,11 +205,16 @@ class Hub:
         _, first = self._faults[0]
         if first.state == "crashed":
             deaths = [outcome for died, outcome in self._faults if died]
+            deaths += [
+                fell_silent(member.name, member.process, member.channel.silent_beats)
+                for member in self._members.values()
+                if member.channel.silent_beats >= _SUSPECT_BEATS
+            ]
             # JAX aborts the peers of a killed process, so a kill also outranks an abort.
             return min(deaths, key=lambda outcome: outcome.state == "crashed", default=first)
         if first.state == "failed" and first.culprit is not None:
             same = sum(outcome.cause == first.cause for _, outcome in self._faults)
-            if same == len(self._members):
+            if same >= min(2, len(self._members)):  # The leader may be busy with a last save.
                 return first._replace(culprit=None)
             return first._replace(cause=f"{self._members[first.culprit].name}: {first.cause}")
         return first
@@ -220,7 +230,7 @@ def was_lost(name: str, process: int, pulse: Pulse, memory: str) -> Outcome:
     return Outcome.interrupted(f"{cause} Its host memory was {memory}.", process)
 
 
-def fell_silent(name: str, process: int) -> Outcome:
-    seconds = SILENT_BEATS * BEAT_SECONDS
+def fell_silent(name: str, process: int, beats: int = SILENT_BEATS) -> Outcome:
+    seconds = beats * BEAT_SECONDS
     cause = f"{name} has not answered for {seconds} s: it is frozen, or its network is down."
     return Outcome.interrupted(cause, process)
