@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,10 @@ class Trial(NamedTuple):
     problem: str | None
     seconds: float = 0.0
     warning: str | None = None  # If it passed only with a fallback.
+
+    @property
+    def hung(self) -> bool:
+        return (self.problem or "").startswith("hung")
 
 
 def users_settings(env: Mapping[str, str] = os.environ) -> Environment:
@@ -63,8 +68,12 @@ def settle(
 
     def attempt_everywhere(extra: Environment) -> Trial:
         trials = [Trial(*trial) for trial in peers.gather("all-reduce check", attempt(extra))]
-        # One process's crash makes the others hang.
-        return min(trials, key=lambda t: (not t.problem, (t.problem or "").startswith("hung")))
+        worst = min(trials, key=lambda t: (not t.problem, t.hung))  # A crash hangs the others.
+        if len(trials) > 1 and all(trial.hung for trial in trials):
+            return Trial(
+                re.sub(r"process \d+ on \S+", "every process", str(worst.problem), count=1)
+            )
+        return worst
 
     first = attempt_everywhere({})
     if first.problem is None:
@@ -77,6 +86,8 @@ def settle(
         extra |= fallback
         if (trial := attempt_everywhere(extra)).problem:
             continue
+        if first.hung and not (again := attempt_everywhere({})).problem:
+            return {}, again  # The first try was only slow, as from cold storage.
         if extra != fallback and not attempt_everywhere(fallback).problem:
             extra = fallback
         finding = f"The all-reduce check {first.problem}, and passed with {_as_text(extra)}."

@@ -60,11 +60,13 @@ def _bench(options: Options, peers: Peers) -> Outcome:
     def slowest(seconds: float) -> float:
         return max(peers.gather("seconds", seconds))
 
+    alone = probe.all_reduce(recipe.parameter_count, repeats=5)
+    if alone.problem:
+        raise RunError(f"The all-reduce {alone.problem}. Take this host out of use.")
     seconds = {
         "input": slowest(stopwatch.input_alone()),
         "step": slowest(stopwatch.step_alone()),
-        "all-reduce": slowest(probe.all_reduce(recipe.parameter_count, repeats=5).seconds)
-        * recipe.rule.traffic(layout.devices),
+        "all-reduce": slowest(alone.seconds) * recipe.rule.traffic(layout.devices),
         "together": slowest(stopwatch.together()),
     }
     if layout.devices == 1:

@@ -46,6 +46,11 @@ def test_a_costlier_fallback_is_only_printed(needs, message):
         settle(needs)
 
 
+def test_a_first_try_that_was_only_slow_switches_nothing_off():
+    trials = iter([Trial("hung for 120 s in process 0"), Trial(None), Trial(None, 2.0)])
+    assert transport.settle(lambda _: next(trials), Peers(), strict=True) == ({}, Trial(None, 2.0))
+
+
 def test_a_setting_in_the_users_nccl_file_is_never_overridden(tmp_path, monkeypatch):
     (tmp_path / "nccl.conf").write_text(f"# Ours.\n{P2P}=0\n")
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
@@ -75,7 +80,7 @@ def test_a_hang_on_one_host_makes_every_host_train_without_peer_to_peer(tmp_path
     tasks = jobs.train_together(
         "synthetic", tmp_path / "run", faults=faults, network__check_timeout=25
     )
-    assert "hung for 25 s in process 0" in jobs.expect_all(tasks)[0].err
+    assert "hung for 25 s in every process" in jobs.expect_all(tasks)[0].err
     assert f"passed with {P2P}=1" in tasks[0].err
     assert [json.loads(path.read_text()) for path in tmp_path.glob("*.json")] == ["1", "1"]
     assert not any(task.survivors() for task in tasks)
