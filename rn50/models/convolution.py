@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rn50.models import on_cpu
+from rn50.models import on_cpu, winograd
 from rn50.models.tuning import Tuning
 
 
@@ -15,6 +15,8 @@ def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning, padded: bool 
         return product(x, kernel[0, 0])
     if tuning.space_to_depth and (window, stride, padded) == ((7, 7), 2, True):
         return _stem_on_blocks(x, kernel)
+    if tuning.winograd and (stride, padded) == (1, True) and winograd.suits(x, kernel):
+        return winograd.convolve(x, kernel)
     return (_by_taps if tuning.matrix_convs else _plain)(x, kernel, stride, padded)
 
 

@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     prompt_gradients: bool = False  # XLA may not put off a kernel's gradient, which holds memory.
     matrix_convs: bool = False  # 1x1 convolutions, and every kernel's gradient, as products.
     stored_layers: bool = False  # XLA may not compute a layer's result again where it is used.
+    winograd: bool = False  # Large 3x3 convolutions in fewer multiplications.
 
 
 PLAIN = Tuning()
@@ -21,7 +22,12 @@ GPU = Tuning(
     fused_norm=True, folded_norm=True, indexed_pool=True, space_to_depth=True, prompt_gradients=True
 )
 CPU = Tuning(
-    fused_norm=True, folded_norm=True, indexed_pool=True, matrix_convs=True, stored_layers=True
+    fused_norm=True,
+    folded_norm=True,
+    indexed_pool=True,
+    matrix_convs=True,
+    stored_layers=True,
+    winograd=True,
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from rn50.models import convolution, norm, on_cpu, pooling, tuning
+from rn50.models import convolution, norm, on_cpu, pooling, tuning, winograd
 from rn50.models.resnet import Architecture, ResNet
 
 
@@ -86,6 +86,41 @@ def test_the_convolutions(float64, chosen, image, size, stride, channels, featur
 def test_a_kernels_gradient_tap_by_tap(float64, channels, window, stride, padded):
     x, kernel = normal(0, 2, 9, 12, channels), normal(1, *window, channels, 5)
     assert_convolves_plainly(tuning.CPU, x, kernel, stride=stride, padded=padded)
+
+
+@pytest.mark.parametrize("image", [(8, 8), (7, 14), (5, 6), (1, 3)])
+def test_winograds_convolution(float64, image):
+    plain = functools.partial(convolution.convolve, stride=1, tuning=tuning.PLAIN)
+    x, kernel = normal(0, 2, *image, 3), normal(1, 3, 3, 3, 5)
+    assert_same_with_gradients(winograd.convolve, plain, x, kernel)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stride", "padded", "is_used"),
+    [
+        ("float32", 1, True, True),
+        ("bfloat16", 1, True, False),
+        ("float32", 2, True, False),
+        ("float32", 1, False, False),
+    ],
+)
+def test_where_winograd_is_used_it_loses_about_one_digit(dtype, stride, padded, is_used):
+    x, kernel = (
+        jnp.asarray(a, dtype) for a in (normal(0, 2, 3, 14, 14, 64), normal(1, 3, 3, 64, 96))
+    )
+
+    def in_groups(chosen):
+        of_group = jax.vmap(
+            lambda x, k: convolution.convolve(x, k, stride, chosen, padded), (0, None)
+        )
+        y, pull_back = jax.vjp(of_group, x, kernel)
+        return [
+            a.astype("float32") for a in (y, *pull_back(jnp.asarray(normal(2, *y.shape), dtype)))
+        ]
+
+    forms = tuning.CPU, tuning.CPU._replace(winograd=False)
+    for found, expected in zip(*map(jax.jit(in_groups, static_argnums=0), forms), strict=True):
+        assert 0 < distance(found, expected) < 1e-5 if is_used else distance(found, expected) == 0
 
 
 def assert_convolves_plainly(chosen, x, kernel, **how):
