@@ -49,14 +49,14 @@ def compare_input(options: argparse.Namespace) -> None:
 
 
 def compare_step(options: argparse.Namespace) -> None:
-    work = {"batch": options.batch, "size": options.size, "steps": 3, "precision": "float32"}
+    work = {"batch": options.batch, "size": options.size, "steps": 2, "precision": "float32"}
     ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
     contenders = [
         Contender("rn50", "benchmarks.steps:rn50", work | {"form": "cpu"}, env=ours),
         Contender("plain Flax", "benchmarks.steps:plain_flax", work, env=_CPU),
         Contender("torchvision", "benchmarks.steps:torchvision", work, options.torch_python, _CPU),
     ]
-    results = interleave(contenders, options.rounds)
+    results = interleave(contenders, options.rounds, lead_in=True)
     show("Images a CPU-second", {k: [t.per_cpu_second for t in v] for k, v in results.items()})
     show("Images a second", {k: [t.per_second for t in v] for k, v in results.items()})
 

@@ -72,7 +72,20 @@ class Runner:
         self._process.communicate()
 
 
-def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Timing]]:
+def interleave(
+    contenders: Sequence[Contender], rounds: int, lead_in: bool = False
+) -> dict[str, list[Timing]]:
+    """With `lead_in`, each turn starts with an untimed round.
+
+    A virtual machine may give idle memory back to its host. Fetching gigabytes again takes seconds,
+    which would fall on whoever needs them next, and never on a run that does not pause.
+    """
+
+    def turn(runner: Runner) -> Timing:
+        if lead_in:
+            runner.time_round()
+        return runner.time_round()
+
     with contextlib.ExitStack() as stack:
         runners = {}
         for contender in contenders:
@@ -82,7 +95,7 @@ def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[T
                 runners[contender.name] = runner
             except UnavailableError as error:
                 print(f"{contender.name} is left out: {error}.")
-        turns = [[runner.time_round() for runner in runners.values()] for _ in range(rounds)]
+        turns = [[turn(runner) for runner in runners.values()] for _ in range(rounds)]
     return dict(zip(runners, map(list, zip(*turns, strict=True)), strict=True))
 
 

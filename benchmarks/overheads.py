@@ -86,7 +86,6 @@ def loop(options: argparse.Namespace) -> None:
     bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)
     speeds: dict[str, list[float]] = {"the whole loop": [], "the bare step": []}
     with contextlib.closing(Runner(bare)) as runner:
-        runner.time_round()
         for _ in range(options.rounds):
             with tempfile.TemporaryDirectory() as folder:
                 flags = f"--config.stop_at_step={steps}", f"--config.log_every={every}"
@@ -96,6 +95,7 @@ def loop(options: argparse.Namespace) -> None:
             # The last line comes early, since no further step is launched before it.
             seconds = (logged[-2] - logged[0]) / (len(logged) - 2)
             speeds["the whole loop"].append(every * options.batch / seconds)
+            runner.time_round()  # Untimed, like the loop's first steps.
             speeds["the bare step"].append(runner.time_round().per_second)
     show("Images a second", speeds)
 
