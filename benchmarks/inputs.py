@@ -20,6 +20,9 @@ def rn50(
     folder: str, count: int, antialias: bool = False, short_side: int = 0, scratch: str = ""
 ) -> Round:
     """With `short_side`, from what `rn50 prepare` makes of the photos in `scratch`."""
+    from rn50.commands import main
+
+    main.set_environment()  # Before TensorFlow loads, as in a run.
     from input_pipeline import batches
     from input_pipeline.crops import RandomCrop
 

@@ -27,6 +27,7 @@ from input_pipeline.sampling import PADDING
 Batch = tuple[NDArray[np.uint8], NDArray[np.int32]]
 
 _PREFETCHED_BATCHES = 2
+_IMAGES_A_TASK = 8  # A task for each image would spend a twentieth of its time waking threads.
 _SUBSTITUTIONS = 50
 
 
@@ -119,7 +120,7 @@ class _Pipeline:
                 again = self._dataset(range(step, step + 1), careful=True)
                 images, labels = self._next(again.as_numpy_iterator())
                 iterator = self._dataset(range(step + 1, steps.stop)).as_numpy_iterator()
-            yield images.reshape(shape + images.shape[1:]), labels.reshape(shape)
+            yield images.reshape(shape + images.shape[2:]), labels.reshape(shape)
 
     def _next(self, iterator: Iterator[Batch]) -> Batch:
         try:
@@ -147,7 +148,14 @@ class _Pipeline:
                 *(tf.ensure_shape(c, spec.shape) for c, spec in zip(columns, specs, strict=True))
             )
 
+        def decode(examples: decoding.Example) -> tuple[tf.Tensor, tf.Tensor]:
+            types = tf.uint8, tf.int32
+            return tf.map_fn(
+                self._decode, examples, parallel_iterations=1, fn_output_signature=types
+            )
+
         cores, size = self._part.cores, self._part.slots.size
+        tasks = size // math.gcd(size, _IMAGES_A_TASK)
         as_written = tf.autograph.experimental.do_not_convert
         options = tf.data.Options()
         options.deterministic = True
@@ -159,9 +167,10 @@ class _Pipeline:
             # Reading waits on threads of its own, so that slow storage never holds up decoding.
             .map(as_written(read), reading.PARALLEL_CHUNKS, use_unbounded_threadpool=True)
             .unbatch()
+            .batch(size // tasks, drop_remainder=True)
             # More than a batch is under way, so that no core waits for a batch's slowest image.
-            .map(as_written(lambda e: self._decode(e)), size + cores)
-            .batch(size, drop_remainder=True)
+            .map(as_written(decode), tasks + cores)
+            .batch(tasks, drop_remainder=True)
             .prefetch(_PREFETCHED_BATCHES)
             .with_options(options)
         )
