@@ -1,8 +1,11 @@
 import os
 
+import pytest
+
 from tests.support import jobs
 
 
+@pytest.mark.slow
 def test_a_restart_looks_up_the_same_step_and_survives_a_damaged_entry(tmp_path):
     run, env = tmp_path / "run", {"RN50_CACHE": tmp_path / "cache"}
     jobs.train("synthetic", run, env=env, stop_at_step=1).expect()

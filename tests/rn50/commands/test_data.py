@@ -67,6 +67,7 @@ def test_data_reports_checks_and_draws(folders, tmp_path):
     assert "held out" in said
 
 
+@pytest.mark.slow
 def test_training_prints_the_prepare_command_and_its_output_trains(tmp_path):
     source = layouts.write("Parquet", tmp_path / "my data")
     refusal = jobs.train(source, tmp_path / "run").expect(2).err

@@ -85,6 +85,7 @@ def test_workers_span_hosts_resume_bit_for_bit_and_restart_from_the_consensus(
     )
 
 
+@pytest.mark.slow
 def test_the_worked_example_trains_and_its_weights_need_its_config_file(folders, tmp_path):
     task = jobs.train(folders, tmp_path / "run", config=EXAMPLE, steps=2).expect()
     assert "SmallNet, 23,891 parameters" in task.out

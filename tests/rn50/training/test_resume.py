@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import numpy as np
+import pytest
 
 from tests.support import jobs
 
@@ -22,6 +23,7 @@ def test_stopped_mid_epoch_then_killed(folders, reference, tmp_path):
     jobs.assert_same_run(tmp_path, reference)
 
 
+@pytest.mark.slow
 def test_saved_on_2x2_devices_it_carries_on_with_1_and_with_3(folders, reference, tmp_path):
     jobs.expect_all(jobs.train_together(folders, tmp_path, devices=2, stop_at_step=5))
     assert "Resuming from step 5" in jobs.train(folders, tmp_path, stop_at_step=7).expect().out
