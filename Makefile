@@ -1,6 +1,7 @@
 # Each target sets up VENV when it needs to. CUDA=1 or CUDA=0 overrides the look for a driver.
 VENV ?= .venv
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
+TORCH ?= .venv-torch
 PYTHON ?= python3 python3.13 python3.12 python3.11 python
 
 EXTRAS := dev$(if $(filter 1,$(CUDA)),-cuda)
@@ -16,7 +17,7 @@ help:
 	@echo "make test          the tests"
 	@echo "make setup         only install (CUDA=1 VENV=DIR on a login node)"
 	@echo "make lint          ruff and mypy"
-	@echo "make test-slow     whole runs of ResNet-50, pretrained weights, the installers"
+	@echo "make test-slow     whole runs of ResNet-50, pretrained weights, the installers (installs PyTorch)"
 	@echo "make test-cluster  faults, a real Slurm and mpirun (installs Debian packages; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
 	@echo "make test-recipes  run, resume and compile every shipped config (the same wheels)"
@@ -29,8 +30,8 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -m "not slow and not cluster and not cuda and not recipes" $(TWO_AT_ONCE)
 
-test-slow: $(READY)
-	$(BIN)/pytest -q -m slow $(TWO_AT_ONCE)
+test-slow: $(READY) $(TORCH)/.ready
+	TORCH_PYTHON=$(abspath $(TORCH))/bin/python $(BIN)/pytest -q -m slow $(TWO_AT_ONCE)
 
 test-cluster: $(READY)
 	scripts/install_cluster_tools.sh
@@ -52,6 +53,12 @@ lint: $(READY)
 $(READY): pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV). This takes a minute or two."
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(subst -,$(COMMA),$(EXTRAS))]"
+	@touch $@
+
+# PyTorch checks the exports. It has a folder of its own, since its CUDA wheels would replace JAX's.
+$(TORCH)/.ready: | $(BIN)/pip
+	$(BIN)/python -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --disable-pip-version-check --no-compile torchvision timm
 	@touch $@
 
 $(BIN)/pip:

@@ -1,30 +1,56 @@
+import fcntl
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
-# Before JAX or TensorFlow is imported. The tests share one cache, and never the user's.
-_CACHE = tempfile.mkdtemp(prefix="rn50-tests-")
-os.environ.update(
-    RN50_CACHE=_CACHE,
-    TFDS_DATA_DIR=f"{_CACHE}/no-datasets",
+# pytest-xdist's workers inherit the scratch folder, so the whole suite shares one compile cache.
+_OWNS_SCRATCH = "PYTEST_XDIST_WORKER" not in os.environ
+if _OWNS_SCRATCH:
+    os.environ["RN50_TESTS_SCRATCH"] = tempfile.mkdtemp(prefix="rn50-tests-")
+_SCRATCH = Path(os.environ["RN50_TESTS_SCRATCH"])
+
+os.environ.update(  # Before JAX or TensorFlow is imported.
+    RN50_CACHE=str(_SCRATCH / "cache"),
+    TFDS_DATA_DIR=str(_SCRATCH / "no-datasets"),
     JAX_PLATFORMS="cpu",
-    JAX_NUM_CPU_DEVICES="4",
     CUDA_VISIBLE_DEVICES="",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
+    TF_ENABLE_ONEDNN_OPTS="0",
+    TF_CPP_MIN_LOG_LEVEL="1",
 )
 for _name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "NCCL_"))]:
     del os.environ[_name]
 
 pytest.register_assert_rewrite("tests.support")
 
+import jax  # noqa: E402
+
 from tests.support import data, jobs  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_compilation_cache_dir", str(_SCRATCH / "compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def pytest_configure(config):
+    """The tiny networks of these suites take far longer to compile than to run.
+
+    Without LLVM's optimiser that is seven times as quick. The other suites compile as users do.
+    """
+    if config.option.markexpr.startswith(("not slow", "cluster")):
+        flags = "--xla_backend_optimization_level=0"
+        if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def pytest_unconfigure():
-    shutil.rmtree(_CACHE, ignore_errors=True)
+    if _OWNS_SCRATCH:
+        shutil.rmtree(_SCRATCH, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
@@ -35,22 +61,38 @@ def _end_leftover_processes():
 
 
 @pytest.fixture(scope="session")
-def folders(tmp_path_factory):
+def made_once():
+    """Gives the folder of that name, which `make` fills for the first worker that asks for it."""
+
+    def folder(name, make):
+        path, done = _SCRATCH / name, _SCRATCH / f"{name}.done"
+        with (_SCRATCH / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                make(path)
+                done.touch()
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def folders(made_once):
     """70 training and 37 validation images in 3 class folders. Do not change it."""
-    return data.write_folders(tmp_path_factory.mktemp("folders"))
+    return made_once("folders", data.write_folders)
 
 
 @pytest.fixture(scope="session")
-def reference(folders, tmp_path_factory):
+def reference(folders, made_once):
     """The run folder of the tiny run, undisturbed, on one device. Do not change it."""
-    workdir = tmp_path_factory.mktemp("reference")
-    jobs.train(folders, workdir, checkpoint__keep=10).expect()
-    return workdir
+    return made_once(
+        "reference", lambda workdir: jobs.train(folders, workdir, checkpoint__keep=10).expect()
+    )
 
 
 @pytest.fixture(scope="session")
-def reference_of_two(folders, tmp_path_factory):
+def reference_of_two(folders, made_once):
     """The same from two processes."""
-    workdir = tmp_path_factory.mktemp("reference_of_two")
-    jobs.expect_all(jobs.train_together(folders, workdir))
-    return workdir
+    return made_once(
+        "reference_of_two", lambda workdir: jobs.expect_all(jobs.train_together(folders, workdir))
+    )

@@ -1,6 +1,7 @@
 """Runs rn50 as users do, in real processes on loopback. Every wait has a deadline."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from tests.support import preloaded
 from tests.support.data import ROOT
 
 DEADLINE = 240
@@ -21,19 +23,18 @@ TINY = Path(__file__).with_name("tiny_config.py")
 
 started = []  # `conftest` ends those that a test leaves behind.
 
+new_process = functools.partial(subprocess.Popen, stdin=subprocess.DEVNULL, start_new_session=True)
+
 
 class Task:
-    def __init__(self, command, env=None, cwd=None):
-        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
-        inherited = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
-        self.process = subprocess.Popen(
+    def __init__(self, command, env=None, cwd=None, start=new_process):
+        self._out, self._err = (tempfile.NamedTemporaryFile("a+") for _ in range(2))  # noqa: SIM115
+        self.process = start(
             list(map(str, command)),
-            stdin=subprocess.DEVNULL,
             stdout=self._out,
             stderr=self._err,
-            env=inherited | {k: str(v) for k, v in (env or {}).items()},
+            env=os.environ | {k: str(v) for k, v in (env or {}).items()},
             cwd=cwd or ROOT,
-            start_new_session=True,
         )
         started.append(self)
 
@@ -77,16 +78,18 @@ class Task:
         return found
 
     def end(self):
+        self.process.kill()  # It may be too young to have its own session.
         for process in self.survivors():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.wait(30)
 
 
-def rn50(*arguments, fault=None, **options):
+def rn50(*arguments, fault=None, env=None, cwd=None):
     """`fault` is a call of a function in `faults.py`."""
     program = [WRAPPER, fault] if fault else ["-m", "rn50"]
-    return Task([sys.executable, *program, *arguments], **options)
+    start = preloaded.Fork if env is None else new_process
+    return Task([sys.executable, *program, *arguments], env, cwd, start)
 
 
 def overrides(settings):

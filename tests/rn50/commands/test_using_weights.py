@@ -69,9 +69,8 @@ def test_predict_prints_or_writes_plain_text_and_one_bad_image_stops_nothing(
 
 
 def test_the_api_trains_as_the_command_does_and_its_weights_are_a_flax_model(
-    folders, reference, tmp_path, monkeypatch
+    folders, reference, tmp_path
 ):
-    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     config = tiny_config.get_config()
     with pytest.raises(InputError, match="wants ImageNet"):
         rn50.train(config, tmp_path)
