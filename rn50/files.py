@@ -1,24 +1,42 @@
-"""Reading and writing the JSON files of a run. Each carries a format version."""
+"""Reading and writing the JSON files of a run. Each kind has its own format version."""
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rn50.errors import InputError
 
-FORMAT_VERSION = 1
 CHECKPOINTS, CONFIG, STARTS, STATUS = "checkpoints", "config.json", "starts.jsonl", "status.json"
+BAD_IMAGES, METRICS, TIMES = "bad_images.jsonl", "metrics.jsonl", "times.json"
+REPORT, EXPORT = "report.html", "exported weights"
+
+# Raise one when an older rn50 would misread that kind, and keep reading every older version.
+# `input_pipeline` has three more, each beside its code: indexes, prepared data and squares.
+FORMAT_VERSIONS = {
+    BAD_IMAGES: 1,
+    CHECKPOINTS: 1,
+    CONFIG: 1,
+    EXPORT: 1,
+    METRICS: 1,
+    REPORT: 1,
+    STARTS: 1,
+    STATUS: 1,
+    TIMES: 1,
+}
 
 Json = dict[str, Any]
 
 
-def to_line(record: Json) -> str:
-    return json.dumps({**record, "format_version": FORMAT_VERSION}, allow_nan=False) + "\n"
-
-
 def write_json(path: Path, record: Json) -> None:
-    write_whole(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+    """The file's name tells its kind, here and in the other functions."""
+    versioned = {"format_version": FORMAT_VERSIONS[path.name], **record}
+    write_whole(path, json.dumps(versioned, indent=2) + "\n")
+
+
+def write_lines(path: Path, records: Iterable[Json]) -> None:
+    write_whole(path, "".join(_to_line(record, path) for record in records))
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
@@ -37,6 +55,10 @@ def write_whole(path: Path, content: str | bytes) -> None:
 def append(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(text)
+
+
+def append_line(path: Path, record: Json) -> None:
+    append(path, _to_line(record, path))
 
 
 def read_json(path: Path) -> Json | None:
@@ -59,12 +81,18 @@ def saved_steps(run_folder: Path) -> list[int]:
     return sorted(int(path.name) for path in paths if path.name.isdecimal())
 
 
-def check_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
+def check_version(kind: str, version: int, path: Path) -> None:
+    """Refuses a file of that kind which a later rn50 has written."""
+    if version > FORMAT_VERSIONS[kind]:
         raise InputError(
-            f"{path} has format version {version}, and this rn50 reads up to {FORMAT_VERSION}. "
-            "Upgrade rn50."
+            f"{path} has format version {version}, and this rn50 reads up to "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade rn50."
         )
+
+
+def _to_line(record: Json, path: Path) -> str:
+    versioned = {**record, "format_version": FORMAT_VERSIONS[path.name]}
+    return json.dumps(versioned, allow_nan=False) + "\n"
 
 
 def _parse(content: bytes, path: Path) -> Json | None:
@@ -74,5 +102,5 @@ def _parse(content: bytes, path: Path) -> Json | None:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         return None
-    check_version(record["format_version"], path)
+    check_version(path.name, record["format_version"], path)
     return record

@@ -10,27 +10,25 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from rn50 import files
 from rn50.reporting.records import EvalRecord, TrainRecord, to_row
 
-_FILE = "metrics.jsonl"
-
 
 def read_rows(folder: Path) -> list[files.Json]:
-    return files.read_lines(folder / _FILE)
+    return files.read_lines(folder / files.METRICS)
 
 
 class MetricsWriter:
     """Carries on from `step`. Later rows are dropped, since those steps are about to be redone."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._path = folder / _FILE
+        self._path = folder / files.METRICS
         kept = [row for row in read_rows(folder) if row["step"] <= step]
-        files.write_whole(self._path, "".join(map(files.to_line, kept)))
+        files.write_lines(self._path, kept)
         (folder / "tensorboard").mkdir(exist_ok=True)
         self._events = EventsWriter(str(folder / "tensorboard/events"), f".{time.time_ns()}")
         self._write_event(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, record: TrainRecord | EvalRecord) -> None:
         row = to_row(record)
-        files.append(self._path, files.to_line(row))
+        files.append_line(self._path, row)
         for name, value in record._asdict().items():
             if name != "step" and value is not None:
                 self._write_event(

@@ -12,7 +12,7 @@ from rn50.reporting.history import History
 from rn50.reporting.markup import Html, table, tag
 from rn50.reporting.records import Scores
 
-FILE = "report.html"
+FILE = files.REPORT
 
 _DASHES = ("none", "6 4", "2 3")
 # Each chart's title, the form of its values, and its lines: a name, a kind of row and a key.
@@ -46,7 +46,7 @@ def render(histories: Sequence[History]) -> str:
             body += [tag("h3", name)] * (len(runs) > 1) + section(run)
     head = Html(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta name="format_version" content="{files.FORMAT_VERSION}">'
+        f'<meta name="format_version" content="{files.FORMAT_VERSIONS[files.REPORT]}">'
     )
     style = tag("style", Html(Path(__file__).with_name("page.css").read_text()))
     page = tag("head", head, tag("title", f"{title} - rn50"), style), tag("body", *body)

@@ -9,11 +9,9 @@ from rn50 import files
 
 KINDS = ("step", "input", "evaluating", "saving", "compiling", "starting")
 
-_FILE = "times.json"
-
 
 def read_seconds(folder: Path) -> dict[str, float]:
-    stored = (files.read_json(folder / _FILE) or {}).get("seconds", {})
+    stored = (files.read_json(folder / files.TIMES) or {}).get("seconds", {})
     return {kind: float(stored.get(kind, 0)) for kind in KINDS}
 
 
@@ -39,4 +37,4 @@ class Times:
             self._depth -= 1
         self.add(kind, time.perf_counter() - start - (sum(self._seconds.values()) - before))
         if self._folder and not self._depth:
-            files.write_json(self._folder / _FILE, {"seconds": self._seconds})
+            files.write_json(self._folder / files.TIMES, {"seconds": self._seconds})

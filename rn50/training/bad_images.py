@@ -11,7 +11,6 @@ from rn50.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-_FILE = "bad_images.jsonl"
 _A_FEW = 8  # In a small dataset, even these would be over the share.
 
 
@@ -25,7 +24,7 @@ class BadImages:
     """Only this start's count against the limit, since earlier ones may have been mended."""
 
     def __init__(self, folder: Path, data: files.Json, max_fraction: float, peers: Peers) -> None:
-        self._path = folder / _FILE
+        self._path = folder / files.BAD_IMAGES
         self._data = data
         self._max_fraction = max_fraction
         self._peers = peers
@@ -41,7 +40,7 @@ class BadImages:
             self._met[bad.split].add(bad.name)
             if bad.name not in self._named:
                 self._named.add(bad.name)
-                files.append(self._path, files.to_line(bad._asdict()))
+                files.append_line(self._path, bad._asdict())
                 _log.warning(f"Skipping {bad.name}: {bad.reason}. Bad so far: {len(self._named)}.")
         for split, names in self._met.items():
             allowed = self._max_fraction and max(self._max_fraction * self._data[split], _A_FEW)

@@ -49,7 +49,7 @@ class Checkpoints:
         import orbax.checkpoint as ocp  # Slow, so it is left to the thread that saves.
 
         arrays = _flatten(state)
-        about = {**about, "format_version": files.FORMAT_VERSION, "step": step}
+        about = {**about, "format_version": files.FORMAT_VERSIONS[files.CHECKPOINTS], "step": step}
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(traverse_util.unflatten_dict(arrays)),
             about=ocp.args.JsonSave({**about, "checksum": _checksum(arrays, about)}),
@@ -128,7 +128,7 @@ class Checkpoints:
         about = read("about", ocp.args.JsonRestore())
         if not isinstance(about, dict) or not isinstance(about.get("format_version"), int):
             raise _DamagedError("it has no format version")
-        files.check_version(about["format_version"], path)
+        files.check_version(files.CHECKPOINTS, about["format_version"], path)
         arrays = traverse_util.flatten_dict(read("state", ocp.args.StandardRestore()))
         if about.pop("checksum", None) != _checksum(arrays, about) or about["step"] != step:
             raise _DamagedError("its checksum is wrong")

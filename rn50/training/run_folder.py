@@ -119,7 +119,7 @@ class RunFolder:
         files.write_json(
             self.path / files.CONFIG, {"config": settings.to_dict(config), "data": data}
         )
-        files.write_whole(self.path / files.STARTS, "".join(map(files.to_line, [*starts, start])))
+        files.write_lines(self.path / files.STARTS, [*starts, start])
 
     def require_same_run(self, config: Config, data: files.Json) -> list[str]:
         """Raises `InputError` if it holds another run. Returns a notice of any allowed change."""
@@ -147,6 +147,10 @@ class RunFolder:
         ]
         if stored["data"]["fingerprint"] != data["fingerprint"]:
             changes.append(f"the data was {_describe(stored['data'])} and is {_describe(data)}")
+        sides = [described.get("decoded_side") for described in (stored["data"], data)]
+        if sides[0] != sides[1]:
+            then, found = (f"of {side} px" if side else "absent" for side in sides)
+            changes.append(f"the decoded squares were {then} and are {found}")
         if not changes or not started:
             return []
         if not config.allow_changes:

@@ -42,7 +42,7 @@ def read(path: Path, origin: str) -> Weights:
     try:
         if _METADATA_KEY in metadata:
             about = json.loads(metadata[_METADATA_KEY])
-            files.check_version(about["format_version"], path)
+            files.check_version(files.EXPORT, about["format_version"], path)
             names, own = about["classes"], about["settings"]
         else:
             names, own = _described_beside(path)
@@ -65,7 +65,8 @@ def read(path: Path, origin: str) -> Weights:
 
 def serialized(weights: Weights) -> bytes:
     own = weights.settings
-    variant = own["model.module"] or own["model.name"] + " with BlurPool" * own["model.blur_pool"]
+    is_blurred = own["model.blur_pool"] or own.get("model.blur_max_pool", False)
+    variant = own["model.module"] or own["model.name"] + " with BlurPool" * is_blurred
     if own["model.module"] or variant not in naming.NETWORKS:
         raise InputError(
             f"{weights.origin} is {variant}, which has no form in torchvision: that has "
@@ -75,7 +76,8 @@ def serialized(weights: Weights) -> bytes:
     for name in [name for name in tensors if name.endswith("running_mean")]:
         counter = name.replace("running_mean", naming.COUNTER)
         tensors[counter] = weights._counters.get(counter, np.array(weights.step, np.int64))
-    about = {"format_version": files.FORMAT_VERSION, "classes": weights.classes, "settings": own}
+    version = files.FORMAT_VERSIONS[files.EXPORT]
+    about = {"format_version": version, "classes": weights.classes, "settings": own}
     return safetensors.numpy.save(tensors, {"format": "pt", _METADATA_KEY: json.dumps(about)})
 
 

@@ -1,0 +1,96 @@
+"""The promises of a release: what it stored opens, and its runs resume as the same runs.
+
+`scripts/make_release_fixtures.py` made these files with each release's own code.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rn50
+from input_pipeline import reading, sources
+from rn50 import files, paths, settings
+from rn50.commands import config_file
+from rn50.errors import InputError
+from tests.support import jobs
+
+RELEASES = Path(__file__).with_name("releases")
+
+
+@pytest.fixture(params=sorted(path.stem for path in RELEASES.glob("*.json")))
+def commit(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(commit):
+    return json.loads((RELEASES / f"{commit}.json").read_text())
+
+
+@pytest.fixture
+def stored(commit, tmp_path):
+    shutil.unpack_archive(RELEASES / f"{commit}.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_the_releases_rows(workdir, expected):
+    """Up to rounding, of sums and of pixels. Another seed moves these losses by about 0.05."""
+    rows = jobs.rows(workdir, "train") + jobs.rows(workdir, "eval")
+    wanted = sorted(expected["rows"], key=lambda row: row["kind"] == "eval")
+    for found, row in zip(rows, wanted, strict=True):
+        assert {key: found[key] for key in row} == pytest.approx(row, abs=1e-3)
+
+
+def test_a_half_finished_run_resumes_with_the_releases_own_next_losses(stored, expected):
+    task = jobs.rn50("train", "--config=config.py", "--workdir=run", cwd=stored).expect()
+    assert f"Resuming from step {expected['stopped_at']}." in task.out
+    assert_the_releases_rows(stored / "run", expected)
+    jobs.rn50("report", "run", cwd=stored).expect()
+
+    # From the start too, which pins the random streams of the first weights.
+    jobs.rn50("train", "--config=config.py", "--workdir=anew", cwd=stored).expect()
+    assert_the_releases_rows(stored / "anew", expected)
+
+
+def test_checkpoints_and_exports_give_the_releases_predictions(stored, expected):
+    for weights, guesses in expected["predictions"].items():
+        (found,) = rn50.predict(f"{stored}/{weights}", stored / "images/val/ant/0.jpg")
+        assert [guess.label for guess in found.guesses] == [label for label, _, _ in guesses]
+        np.testing.assert_allclose(
+            [guess.probability for guess in found.guesses], [p for _, _, p in guesses], atol=1e-4
+        )
+
+
+def test_datasets_keep_their_fingerprints_and_a_prepared_one_its_images(stored, expected):
+    indexes = {n: sources.locate(str(stored / n)).index(None) for n in expected["fingerprints"]}
+    assert {n: index.fingerprint() for n, index in indexes.items()} == expected["fingerprints"]
+    for role in ("train", "validation"):
+        original, prepared = (
+            sorted(zip(reading.read(split, np.arange(len(split))), split.labels, strict=True))
+            for split in (getattr(indexes[name], role) for name in ("images", "prepared"))
+        )
+        assert original == prepared != []
+
+
+def test_every_released_key_keeps_its_default_and_its_value_in_each_config(expected):
+    defaults = settings.to_dict(config_file.load(None))
+    assert defaults.items() >= expected["defaults"].items()
+    for name, changes in expected["configs"].items():
+        if name == "demo":
+            changes["data.path"] = str(paths.DEMO_DATA)
+        # A newer key must be at its default, which is what a stored run is taken to have had.
+        assert settings.to_dict(config_file.load(name)) == defaults | changes, name
+
+
+def test_one_kind_of_file_can_move_to_a_new_format_version_alone(tmp_path, monkeypatch):
+    newer, other = tmp_path / files.STATUS, tmp_path / files.CONFIG
+    with monkeypatch.context() as later_release:
+        later_release.setitem(files.FORMAT_VERSIONS, files.STATUS, 2)
+        for path in (newer, other):
+            files.write_json(path, {})
+    assert files.read_json(other) == {"format_version": 1}
+    with pytest.raises(InputError, match=r"status\.json has format version 2.*Upgrade rn50"):
+        files.read_json(newer)
