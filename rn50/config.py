@@ -6,6 +6,7 @@ The defaults are NVIDIA's 90-epoch ImageNet recipe; `docs/recipes.md` states the
 from dataclasses import dataclass, field
 
 from rn50 import config_checks, settings
+from rn50.models import tuning
 from rn50.settings import (
     BELOW_ONE,
     EACH_POSITIVE,
@@ -66,9 +67,15 @@ class DataConfig(Section):
     exif_orientation: bool = setting(True, "Turn photos upright, as their EXIF tag says.")
     train_size: int = setting(224, "Side of a training image, in pixels.", POSITIVE)
     early_sizes: tuple[int, ...] = setting(
-        (), "Smaller sides to train at first, each for as long. Each compiles once.", EACH_POSITIVE
+        (), "Smaller sides to train at first, each for as long. One may be repeated.", EACH_POSITIVE
     )
     early_fraction: float = setting(0.8, "Share of the run that has those sizes.", BELOW_ONE)
+    decoded_max_size: int = setting(
+        0,
+        "Training sizes up to this are cut from the squares of `rn50 prepare --decoded_side`, "
+        "and larger ones from the originals.",
+        NOT_NEGATIVE,
+    )
     eval_size: int = setting(224, "Side of an evaluation image, in pixels.", POSITIVE)
     eval_crop_fraction: float = setting(
         0.875, "Share of the short side that evaluation keeps: 224 of 256 pixels.", UP_TO_ONE
@@ -77,6 +84,13 @@ class DataConfig(Section):
         "bilinear", "How evaluation resizes.", one_of("bilinear", "bicubic")
     )
     eval_flip: bool = setting(False, "Evaluate the mirror image too, and average the logits.")
+    eval_cache_gb: float = setting(
+        8.0,
+        "Memory on each host for validation images, so that they are decoded only once. "
+        "It never takes over a quarter of what is free.",
+        NOT_NEGATIVE,
+        may_change=True,
+    )
     crop_min_area: float = setting(0.08, "Least share of an image in a training crop.", UP_TO_ONE)
     crop_max_aspect: float = setting(
         4 / 3,
@@ -85,7 +99,7 @@ class DataConfig(Section):
     )
     flip: bool = setting(True, "Mirror half of the training images.")
     antialias: bool = setting(
-        False, "Antialias the training resize, which is slower. Evaluation always does."
+        False, "Antialias the training resize, which is a little slower. Evaluation always does."
     )
     repeats: int = setting(1, "Crops of each image in a batch: repeated augmentation.", POSITIVE)
     mean: tuple[float, float, float] = setting(
@@ -117,6 +131,9 @@ class ModelConfig(Section):
         None, "Your own network, in place of `name`: from the number of classes to a Flax module."
     )
     blur_pool: bool = setting(False, "Blur before each strided convolution but the first.")
+    blur_max_pool: bool = setting(
+        False, "A ResNet's max-pool takes the maximum at every pixel, then a strided blur."
+    )
     freeze: str | None = setting(
         None, "Layers that stay as they are, such as `stem,stage1`. `backbone` is all but the head."
     )
@@ -126,12 +143,36 @@ class ModelConfig(Section):
     zero_init_residual: bool = setting(
         True, "Start each block's last norm scale at 0, so that the block starts as the identity."
     )
+    weight_init: str = setting(
+        "fan_out",
+        "He's normal by `fan_out`, with the head from N(0, 0.01), or by `fan_in`, the head too.",
+        one_of("fan_out", "fan_in"),
+    )
+    norm_scale_init: str = setting(
+        "ones", "Norm scales start as `ones`, or `uniform` from 0 to 1.", one_of("ones", "uniform")
+    )
+    head_bias_init: str = setting(
+        "zeros",
+        "The head's bias starts as `zeros`, or at the log `prior` of a class, -ln(classes).",
+        one_of("zeros", "prior"),
+    )
+    tuning: str = setting(
+        "auto",
+        "The speed-ups to use: `auto`, `plain`, or names from `rn50 bench --tune`, with commas.",
+        Rule(
+            f"auto, plain, or some of {', '.join(tuning.Tuning._fields)}, with commas between",
+            tuning.is_choice,
+        ),
+        may_change=True,
+    )
 
 
 @dataclass(kw_only=True)
 class OptimizerConfig(Section):
     name: str = setting(
-        "sgd", "The update rule.", one_of("sgd", "lars", "lamb", "adamw", "rmsprop")
+        "sgd",
+        "The update rule. `sgdw` is SGD with decoupled weight decay.",
+        one_of("sgd", "sgdw", "lars", "lamb", "adamw", "rmsprop"),
     )
     learning_rate: float = setting(
         0.256, "Peak rate for 256 images. It is scaled by `batch_size` / 256.", NOT_NEGATIVE
@@ -161,7 +202,7 @@ class OptimizerConfig(Section):
     momentum: float = setting(
         0.875, "Share of the velocity that a step keeps. It is AdamW's and LAMB's beta1.", BELOW_ONE
     )
-    nesterov: bool = setting(True, "`sgd`: use Nesterov's momentum.")
+    nesterov: bool = setting(True, "`sgd` and `sgdw`: use Nesterov's momentum.")
     beta2: float = setting(
         0.999, "AdamW, LAMB and RMSprop: share of the mean square that a step keeps.", BELOW_ONE
     )
@@ -284,6 +325,11 @@ class Config(Section):
     label_smoothing: float = setting(
         0.1, "Share of each training target that is spread over all classes.", BELOW_ONE
     )
+    criterion: str = setting(
+        "cross_entropy",
+        "The training loss. `binary_cross_entropy` is summed over the classes.",
+        one_of("cross_entropy", "binary_cross_entropy"),
+    )
     loss: Function | None = setting(
         None, "Your own training loss: from logits and targets to a number for each image."
     )
@@ -299,6 +345,9 @@ class Config(Section):
     )
     compile_timeout: float = setting(
         1800.0, "The same, for compiling and the step that follows it.", POSITIVE, may_change=True
+    )
+    compile_ahead: bool = setting(
+        True, "Compile later sizes and the evaluation while training goes on.", may_change=True
     )
 
     data: DataConfig = field(default_factory=DataConfig)

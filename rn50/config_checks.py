@@ -41,6 +41,17 @@ def require_compatible(config: "Config") -> None:
         (local, config.ema.decay and "ema.decay", "its consensus is already an average"),
         (own, sync.batch_norm and "sync.batch_norm", "rn50 cannot reach its norms"),
         (own, model.blur_pool and "model.blur_pool", "rn50 cannot reach its convolutions"),
+        (own, model.blur_max_pool and "model.blur_max_pool", "rn50 cannot reach its pooling"),
+        (
+            model.name == "inception_resnet_v2" and f"model.name={model.name}",
+            model.blur_max_pool and "model.blur_max_pool",
+            "only the ResNets have it",
+        ),
+        (
+            config.loss and "loss",
+            config.criterion != "cross_entropy" and f"criterion={config.criterion}",
+            "each of them is the training loss",
+        ),
         (mixes, config.group_size == 1 and "group_size=1", "images pair within a group"),
         (lars, config.optimizer.decay_norms and "optimizer.decay_norms", "it decays kernels only"),
         (

@@ -17,6 +17,7 @@ from input_pipeline.index import Index, Split
 from input_pipeline.listing import Scan
 from rn50.cluster import host
 from rn50.commands import datasets
+from rn50.commands.host_batches import HostBatches
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.models import tuning
@@ -49,7 +50,7 @@ def recipe_for(
     most = min(_DEVICE_BATCH.get(platform, 256), config.device_batch_limit or 256)
     batch_size = devices * min(most, math.ceil(images / devices))
     config = dataclasses.replace(config, batch_size=batch_size, group_size=1, epoch_images=None)
-    form = tuning.for_platform(platform)
+    form = tuning.choose(config.model.tuning, platform)
     recipe = Recipe.from_config(config, len(weights.classes), batch_size, precision, form)
     trained.require_fit(
         weights.variables, recipe.state_shapes.variables, weights.origin, config.model.name
@@ -84,7 +85,7 @@ def predictions(
     split = Split.of_files(Path("/"), [path.lstrip("/") for path in absolute], 0)
     dataset = datasets.Dataset(recipe.config, Index("files", (), split, split))
     slots = np.arange(recipe.config.batch_size)
-    batches = datasets.HostBatches(dataset, slots, host.usable_cores())
+    batches = HostBatches(dataset, slots, host.usable_cores())
 
     @jax.jit
     def best(variables: dict[str, object], pixels: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -2,10 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rn50.models import on_cpu, winograd
 from rn50.models.tuning import Tuning
+
+_FEW_PIXELS = 49
 
 
 def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning, padded: bool = True) -> Array:
@@ -15,6 +18,8 @@ def convolve(x: Array, kernel: Array, stride: int, tuning: Tuning, padded: bool 
         return product(x, kernel[0, 0])
     if tuning.space_to_depth and (window, stride, padded) == ((7, 7), 2, True):
         return _stem_on_blocks(x, kernel)
+    if tuning.matrix_convs and _is_small(x, window, stride):
+        return _by_patches(x, kernel, stride, padded)
     if tuning.winograd and (stride, padded) == (1, True) and winograd.suits(x, kernel):
         return winograd.convolve(x, kernel)
     return (_by_taps if tuning.matrix_convs else _plain)(x, kernel, stride, padded)
@@ -47,6 +52,28 @@ def _plain(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
 
 def _padding(kernel: Array, padded: bool) -> list[tuple[int, int]]:
     return [(side // 2 * padded, side // 2 * padded) for side in kernel.shape[:2]]
+
+
+def _is_small(x: Array, window: tuple[int, ...], stride: int) -> bool:
+    """Whether one matmul on patches is the CPU's quickest form, as it is up to 7x7 pixels.
+
+    By far so where the result is smaller than the window. XLA then swaps a convolution's operands,
+    into a form that its CPU code runs up to twenty times as slowly.
+    """
+    height, width = (-(-side // stride) for side in x.shape[1:3])
+    return height * width <= _FEW_PIXELS or height < window[0] or width < window[1]
+
+
+def _by_patches(x: Array, kernel: Array, stride: int, padded: bool) -> Array:
+    """One matmul, with a row for each window's pixels: im2col."""
+    x = jnp.pad(x, [(0, 0), *_padding(kernel, padded), (0, 0)])
+    height, width = (x.shape[axis + 1] - kernel.shape[axis] + 1 for axis in (0, 1))
+    taps = [
+        x[:, top : top + height : stride, left : left + width : stride]
+        for top, left in np.ndindex(kernel.shape[:2])
+    ]
+    patches = on_cpu.stored(jnp.concatenate(taps, axis=-1))
+    return product(patches, kernel.reshape(-1, kernel.shape[-1]))
 
 
 def _taps_backward(

@@ -1,10 +1,12 @@
 """The one layer of the networks. Weights are float32, and it computes in the type of its input."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,28 +24,55 @@ class NormPool(NamedTuple):
     parts: int
 
 
+class Initializers(NamedTuple):
+    """How a network's weights start. The fields are the config's `model.*_init`."""
+
+    weight: str = "fan_out"
+    norm_scale: str = "ones"
+    head_bias: str = "zeros"
+
+    def he_normal(self) -> nn.initializers.Initializer:
+        mode: Any = self.weight
+        return nn.initializers.variance_scaling(2.0, mode, "normal")
+
+    def scale(self, factor: float) -> nn.initializers.Initializer:
+        is_uniform = self.norm_scale == "uniform"
+        return nn.initializers.uniform(factor) if is_uniform else nn.initializers.constant(factor)
+
+    def head(self, classes: int) -> dict[str, Any]:
+        """The arguments of its `nn.Dense`."""
+        small = nn.initializers.normal(0.01)
+        bias = -math.log(classes) if self.head_bias == "prior" else 0.0
+        return {
+            "kernel_init": self.he_normal() if self.weight == "fan_in" else small,
+            "bias_init": nn.initializers.constant(bias),
+        }
+
+
 class ConvNorm(nn.Module):
-    """A convolution, batch norm over the images given, any shortcut, and a ReLU."""
+    """A convolution, batch norm over the images given, any shortcut, a ReLU and any pool."""
 
     features: int
     size: int | tuple[int, int]
     stride: int = 1
     padded: bool = True
     relu: bool = True
+    max_pool: Callable[[Array], Array] | None = None
     initial_scale: float = 1.0
     blur: bool = False
     train: bool = False
     frozen: Callable[[str], bool] | None = None  # By top-level name. It keeps to its statistics.
     momentum: float = 0.9
     pool: NormPool | None = None
+    starts: Initializers = Initializers()
     tuning: Tuning = PLAIN
 
     @nn.compact
     def __call__(self, x: Array, shortcut: Array | None = None) -> Array:
-        he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+        he_normal, initial_scale = self.starts.he_normal(), self.starts.scale(self.initial_scale)
         window = (self.size, self.size) if isinstance(self.size, int) else self.size
         kernel = self.param("kernel", he_normal, (*window, x.shape[-1], self.features))
-        scale = self.param("scale", nn.initializers.constant(self.initial_scale), (self.features,))
+        scale = self.param("scale", initial_scale, (self.features,))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, (self.features,))
         running_var = self.variable("batch_stats", "var", jnp.ones, (self.features,))
@@ -51,25 +80,33 @@ class ConvNorm(nn.Module):
 
         if self.blur and self.stride > 1 and x.shape[-1] >= _LEAST_BLURRED_CHANNELS:
             x = pooling.blur(x)
-        if self._trains and self._is_worth_folding(x):
+        stride, max_pool = self.stride, self.max_pool
+        if self.tuning.sliced_shortcuts and window == (1, 1):
+            x, stride = lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1)), 1
+        if self._trains and stride == 1 and self._is_worth_folding(x):
             x, matrix = self._tied(x, kernel[0, 0])
+            count = x.size // x.shape[-1]
             y, (mean, var) = norm.folded(x, matrix, *after)
         else:
             x, kernel = self._tied(x, kernel.astype(x.dtype))
-            y = self._stored(convolve(x, kernel, self.stride, self.tuning, self.padded))
+            y = self._stored(convolve(x, kernel, stride, self.tuning, self.padded))
+            count = y.size // self.features
             if not self._trains:
-                running = running_mean.value, running_var.value
-                return self._stored(norm.normalize(y, running, *after))
+                y = self._stored(norm.normalize(y, (running_mean.value, running_var.value), *after))
+                return max_pool(y) if max_pool else y
             if self.pool:
                 y, (mean, var) = norm.pooled(self.pool.average, y, *after)
+                count *= self.pool.parts
+            elif max_pool and self.tuning.pool_first:
+                y, (mean, var) = norm.then_max_pool(max_pool, y, scale, bias, self.relu)
+                max_pool = None
             else:
                 y, (mean, var) = (norm.fused if self.tuning.fused_norm else norm.plain)(y, *after)
 
-        count = y.size // self.features * (self.pool.parts if self.pool else 1)
         unbiased = var * (count / max(count - 1, 1))  # As PyTorch keeps it.
         running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
         running_var.value += (1 - self.momentum) * (unbiased - running_var.value)
-        return self._stored(y)
+        return max_pool(self._stored(y)) if max_pool else self._stored(y)
 
     @property
     def _trains(self) -> bool:
@@ -78,7 +115,7 @@ class ConvNorm(nn.Module):
     def _is_worth_folding(self, x: Array) -> bool:
         """The input must be narrow, and the group far larger than its own copy of the kernel."""
         channels = x.shape[-1]
-        narrow = (self.size, self.stride) == (1, 1) and 4 * channels <= self.features
+        narrow = self.size == 1 and 2 * channels <= self.features
         large = x.size // channels >= 16 * channels
         return self.tuning.folded_norm and narrow and large and not self.pool
 
@@ -86,9 +123,19 @@ class ConvNorm(nn.Module):
         return on_cpu.stored(x) if self.tuning.stored_layers else x
 
     def _tied(self, x: Array, kernel: Array) -> tuple[Array, Array]:
-        """Going backward, the barrier lets neither gradient on until both are done."""
         tie = self._trains and self.tuning.prompt_gradients
-        return lax.optimization_barrier((x, kernel)) if tie else (x, kernel)
+        return _with_tied_gradients((x, kernel)) if tie else (x, kernel)
+
+
+@jax.custom_vjp
+def _with_tied_gradients(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The identity. Going backward, a barrier lets neither gradient on until both are done."""
+    return pair
+
+
+_with_tied_gradients.defvjp(
+    lambda pair: (pair, None), lambda _, grads: (lax.optimization_barrier(grads),)
+)
 
 
 class Network(nn.Module, kw_only=True):
@@ -99,6 +146,7 @@ class Network(nn.Module, kw_only=True):
     blur_pool: bool = False
     frozen: Callable[[str], bool] | None = None
     pool: NormPool | None = None
+    starts: Initializers = Initializers()
     tuning: Tuning = PLAIN
 
     @nn.nowrap
@@ -110,11 +158,10 @@ class Network(nn.Module, kw_only=True):
             frozen=self.frozen,
             momentum=self.norm_momentum,
             pool=self.pool,
+            starts=self.starts,
             tuning=self.tuning,
         )
 
     @nn.nowrap
     def classify(self, features: Array) -> Array:
-        return nn.Dense(self.classes, kernel_init=nn.initializers.normal(0.01), name="head")(
-            features
-        )
+        return nn.Dense(self.classes, **self.starts.head(self.classes), name="head")(features)

@@ -5,12 +5,15 @@ Each returns its result and the moments that it used.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rn50.models.convolution import product
+
+_T = TypeVar("_T")
 
 _EPSILON = 1e-5
 _PIXELS = (0, 1, 2)
@@ -45,12 +48,36 @@ def pooled(
     relu: bool,
 ) -> tuple[Array, Moments]:
     """With moments that `average` extends to other images."""
-    wide = x.astype(scale.dtype)
-    mean, square = wide.mean(_PIXELS), jnp.square(wide).mean(_PIXELS)
+    moments = _moments(x.astype(scale.dtype), average)
+    return normalize(x, moments, scale, bias, shortcut, relu), lax.stop_gradient(moments)
+
+
+def _moments(x: Array, average: Callable[[Array], Array] | None = None) -> Moments:
+    mean, square = x.mean(_PIXELS), jnp.square(x).mean(_PIXELS)
     if average:
         mean, square = average(jnp.stack([mean, square]))
-    moments = mean, jnp.maximum(square - jnp.square(mean), 0)
-    return normalize(x, moments, scale, bias, shortcut, relu), lax.stop_gradient(moments)
+    return mean, jnp.maximum(square - jnp.square(mean), 0)
+
+
+def then_max_pool(
+    max_pool: Callable[[Array], Array], x: Array, scale: Array, bias: Array, relu: bool
+) -> tuple[Array, Moments]:
+    """`max_pool` of `plain`, with the pool taken first: only the winners are normalised.
+
+    A norm keeps the order of a channel's pixels, or reverses it where its scale is negative.
+    """
+    mean, var = _moments(x.astype(scale.dtype))
+    sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
+    winners = max_pool(sign * x)
+    gain = scale * lax.rsqrt(var + _EPSILON)
+    gain, offset = _per_group((sign * gain, bias - mean * gain))
+    y = (winners * gain + offset).astype(x.dtype)
+    return _stored_relu(y) if relu else y, lax.stop_gradient((mean, var))
+
+
+def _per_group(terms: _T) -> _T:
+    """Has their gradients summed over a group first. A bias's would get a pass of its own."""
+    return lax.optimization_barrier(terms)
 
 
 fused = jax.custom_vjp(plain, nondiff_argnums=(4,))
@@ -109,7 +136,8 @@ def folded(
     scaled = (matrix * (scale * lax.rsqrt(var + _EPSILON))).astype(x.dtype)
     # From the matrix as it was rounded, so that the result is centred exactly.
     offset = bias - jnp.dot(x_mean, scaled.astype(matrix.dtype), precision="highest")
-    y = (product(x, scaled) + offset).astype(x.dtype)
+    offset = _per_group(offset)
+    y = (product(lax.optimization_barrier(x), scaled) + offset).astype(x.dtype)
     if shortcut is not None:
         y += shortcut
     return _stored_relu(y) if relu else y, lax.stop_gradient((mean, var))
@@ -117,7 +145,9 @@ def folded(
 
 @jax.custom_vjp
 def _mean_and_covariance(x: Array) -> tuple[Array, Array]:
-    rows = x.reshape(-1, x.shape[-1])
+    # The mean is taken as `x` is written. The barrier keeps the matmuls from taking its ReLU
+    # for themselves, for which `x` would be written twice.
+    rows = lax.optimization_barrier(x).reshape(-1, x.shape[-1])
     wide = jnp.promote_types(x.dtype, jnp.float32)
     mean = x.mean(_PIXELS, dtype=wide)
     squares = jnp.einsum("pi,pj->ij", rows, rows, preferred_element_type=wide) / len(rows)
@@ -126,7 +156,7 @@ def _mean_and_covariance(x: Array) -> tuple[Array, Array]:
 
 def _covariance_forward(x: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     mean, covariance = _mean_and_covariance.fun(x)
-    return (mean, covariance), (x, mean)
+    return (mean, covariance), (lax.optimization_barrier(x), mean)
 
 
 def _covariance_backward(saved: tuple[Array, Array], grads: tuple[Array, Array]) -> tuple[Array]:

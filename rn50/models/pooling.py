@@ -1,43 +1,47 @@
-"""The stem's 3x3 max-pool of stride 2, padded by 1 on every side as in PyTorch, and a blur."""
+"""The stem's 3x3 max-pool, padded by 1 on every side as in PyTorch, and a blur."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
-def blur(x: jax.Array) -> jax.Array:
-    """BlurPool's binomial filter (Zhang, 2019), which goes before a stride."""
-    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    x = (x[:, :-2] + x[:, 2:]) / 4 + x[:, 1:-1] / 2
-    return (x[:, :, :-2] + x[:, :, 2:]) / 4 + x[:, :, 1:-1] / 2
+def blur(x: jax.Array, stride: int = 1) -> jax.Array:
+    """BlurPool's binomial filter (Zhang, 2019), at every `stride`th pixel."""
+    weights = (np.outer([1, 2, 1], [1, 2, 1]) / 16).ravel().tolist()
+    taps = _taps(x.astype(jnp.promote_types(x.dtype, jnp.float32)), stride, 0)
+    return sum(map(jnp.multiply, weights, taps), jnp.float32(0)).astype(x.dtype)
 
 
-def plain(x: jax.Array) -> jax.Array:
-    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+def blurred(max_pool: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """BlurPool's max-pool: the maximum around every pixel, and then the blur takes the stride."""
+    return blur(max_pool(x, stride=1), stride=2)
 
 
-def indexed(x: jax.Array) -> jax.Array:
+def plain(x: jax.Array, stride: int = 2) -> jax.Array:
+    return nn.max_pool(x, (3, 3), (stride, stride), ((1, 1), (1, 1)))
+
+
+def indexed(x: jax.Array, stride: int = 2) -> jax.Array:
     """The same, but its gradient needs only a byte for each output: which tap won."""
     _, height, width, _ = x.shape
-    even = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
-    return _indexed_even(even)
+    spare = (0, 0), (0, height % stride), (0, width % stride), (0, 0)
+    return _indexed(jnp.pad(x, spare, constant_values=-jnp.inf), stride)
 
 
-@jax.custom_vjp
-def _indexed_even(x: jax.Array) -> jax.Array:
-    return plain(x)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _indexed(x: jax.Array, stride: int) -> jax.Array:
+    """The stride is 1 or 2, and divides the sides."""
+    return plain(x, stride)
 
 
-def _forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    _, height, width, _ = x.shape
-    padded = jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0)), constant_values=-jnp.inf)
-    first, *others = (
-        padded[:, row : row + height - 1 : 2, column : column + width - 1 : 2]
-        for row, column in itertools.product(range(3), repeat=2)
-    )
+def _forward(x: jax.Array, stride: int) -> tuple[jax.Array, jax.Array]:
+    first, *others = _taps(x, stride, -jnp.inf)
     best, winner = first, jnp.zeros(first.shape, jnp.int8)
     for tap, value in enumerate(others, 1):
         winner = jnp.where(value > best, tap, winner)  # A tie goes to the first, as in autodiff.
@@ -45,8 +49,33 @@ def _forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.optimization_barrier((best, winner))
 
 
-def _backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    """Each pixel gathers from the windows that hold it: its own, and those below and right."""
+def _taps(x: jax.Array, stride: int, outside: float) -> list[jax.Array]:
+    """For each of a window's nine places, row by row, what every window has there."""
+    _, height, width, _ = x.shape
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=outside)
+    return [
+        padded[:, top : top + height : stride, left : left + width : stride]
+        for top, left in itertools.product(range(3), repeat=2)
+    ]
+
+
+def _backward(stride: int, winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """Each pixel gathers from the windows that hold it, so nothing is scattered."""
+    gather = _from_dense_windows if stride == 1 else _from_strided_windows
+    return (gather(winner, grad).astype(grad.dtype),)
+
+
+def _from_dense_windows(winner: jax.Array, grad: jax.Array) -> jax.Array:
+    """A pixel is the last tap of the window at its own first tap, and so on."""
+    total = jnp.zeros(grad.shape, jnp.promote_types(grad.dtype, jnp.float32))
+    neighbours = zip(_taps(winner, 1, 0), _taps(grad, 1, 0), strict=True)
+    for tap, (window_winner, window_grad) in enumerate(neighbours):
+        total += jnp.where(window_winner == 8 - tap, window_grad, 0)
+    return total
+
+
+def _from_strided_windows(winner: jax.Array, grad: jax.Array) -> jax.Array:
+    """A pixel is in its own window, and perhaps in those below and to the right."""
     images, height, width, channels = grad.shape
     ring = ((0, 0), (0, 1), (0, 1), (0, 0))
     grad, winner = jnp.pad(grad, ring), jnp.pad(winner, ring)
@@ -61,7 +90,7 @@ def _backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
         tap_row, tap_column = row + 1 - 2 * down, column + 1 - 2 * right
         won = (tap_row >= 0) & (tap_column >= 0) & (window_winner == 3 * tap_row + tap_column)
         total += jnp.where(won, window_grad, 0)
-    return (total.astype(grad.dtype).reshape(images, 2 * height, 2 * width, channels),)
+    return total.reshape(images, 2 * height, 2 * width, channels)
 
 
-_indexed_even.defvjp(_forward, _backward)
+_indexed.defvjp(_forward, _backward)

@@ -56,17 +56,20 @@ class Block(nn.Module):
 class ResNet(Network):
     architecture: Architecture
     zero_init_residual: bool = True
+    blur_max_pool: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         blocks, bottleneck, width, small_images = self.architecture
         layer = self.layer(train)
+        max_pool = pooling.indexed if self.tuning.indexed_pool else pooling.plain
 
         if small_images:
             x = layer(width, 3, name="stem")(x)
+        elif self.blur_max_pool:
+            x = pooling.blurred(max_pool, layer(width, 7, stride=2, name="stem")(x))
         else:
-            x = layer(width, 7, stride=2, name="stem")(x)
-            x = pooling.indexed(x) if self.tuning.indexed_pool else pooling.plain(x)
+            x = layer(width, 7, stride=2, max_pool=max_pool, name="stem")(x)
 
         for stage, count in enumerate(blocks):
             for block in range(count):

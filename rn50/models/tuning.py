@@ -1,6 +1,6 @@
 """Every choice that differs by platform. None changes the mathematics, or the name of a weight.
 
-`docs/performance.md` gives what each is worth, and `benchmarks/gpu_check.py` times them.
+`docs/performance.md` gives what each is worth, and `rn50 bench --tune` times them.
 """
 
 from typing import NamedTuple
@@ -10,16 +10,34 @@ class Tuning(NamedTuple):
     fused_norm: bool = False  # One hand-written gradient for a norm, its shortcut and its ReLU.
     folded_norm: bool = False  # The norm after a widening 1x1 convolution goes into its kernel.
     indexed_pool: bool = False  # A max-pool gradient that keeps one byte, and scatters nothing.
+    pool_first: bool = False  # The stem's max-pool goes before its norm, which then has less to do.
+    sliced_shortcuts: bool = (
+        False  # A strided 1x1 convolution takes its pixels first, and can fold.
+    )
     space_to_depth: bool = False  # The stem as a 4x4 convolution on 2x2 blocks of pixels.
     prompt_gradients: bool = False  # XLA may not put off a kernel's gradient, which holds memory.
     matrix_convs: bool = False  # 1x1 convolutions, and every kernel's gradient, as products.
     stored_layers: bool = False  # XLA may not compute a layer's result again where it is used.
     winograd: bool = False  # Large 3x3 convolutions in fewer multiplications.
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name, is_on in self._asdict().items() if is_on]
+
+    def __str__(self) -> str:
+        """As `model.tuning` takes it."""
+        return ",".join(self.names) or "plain"
+
 
 PLAIN = Tuning()
 GPU = Tuning(
-    fused_norm=True, folded_norm=True, indexed_pool=True, space_to_depth=True, prompt_gradients=True
+    fused_norm=True,
+    folded_norm=True,
+    indexed_pool=True,
+    pool_first=True,
+    sliced_shortcuts=True,
+    space_to_depth=True,
+    prompt_gradients=True,
 )
 CPU = Tuning(
     fused_norm=True,
@@ -31,5 +49,17 @@ CPU = Tuning(
 )
 
 
-def for_platform(platform: str) -> Tuning:
-    return GPU if platform == "gpu" else CPU
+def choose(choice: str, platform: str) -> Tuning:
+    """The speed-ups that a value of `model.tuning` means on that platform."""
+    if choice == "auto":
+        return GPU if platform == "gpu" else CPU
+    return Tuning(**dict.fromkeys(_names(choice), True))
+
+
+def is_choice(choice: str) -> bool:
+    """Whether `choose` takes it."""
+    return choice == "auto" or set(_names(choice)) <= set(Tuning._fields)
+
+
+def _names(choice: str) -> list[str]:
+    return [] if choice == "plain" else [name.strip() for name in choice.split(",")]

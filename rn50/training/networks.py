@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.models.inception import InceptionResNetV2
+from rn50.models.layers import Initializers
 from rn50.models.resnet import ARCHITECTURES, ResNet
 from rn50.models.tuning import Tuning
 
@@ -34,11 +35,13 @@ def build(config: Config, classes: int, tuning: Tuning) -> nn.Module:
         "norm_momentum": model.norm_momentum,
         "blur_pool": model.blur_pool,
         "frozen": functools.partial(is_frozen, model.freeze),
+        "starts": Initializers(model.weight_init, model.norm_scale_init, model.head_bias_init),
         "tuning": tuning,
     }
     if model.name in ARCHITECTURES:
-        architecture = ARCHITECTURES[model.name]
-        return ResNet(architecture, zero_init_residual=model.zero_init_residual, **shared)
+        return ResNet(
+            ARCHITECTURES[model.name], model.zero_init_residual, model.blur_max_pool, **shared
+        )
     for key, size in sizes.items():
         if size < InceptionResNetV2.LEAST_SIZE:
             raise InputError(

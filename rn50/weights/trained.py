@@ -15,7 +15,7 @@ from rn50.training import networks
 from rn50.training.state import Tree
 
 # What a network cannot do without, and then how it was evaluated.
-NETWORK_KEYS = ("model.name", "model.blur_pool", "data.mean", "data.std")
+NETWORK_KEYS = ("model.name", "model.blur_pool", "model.blur_max_pool", "data.mean", "data.std")
 KEYS = (
     *NETWORK_KEYS,
     *("model.module", "data.train_size", "data.eval_size", "data.eval_crop_fraction"),

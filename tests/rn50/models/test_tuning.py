@@ -37,10 +37,23 @@ def assert_same_with_gradients(fast, plain, *arguments, tolerance=1e-9):
 
 @pytest.mark.parametrize("size", [(8, 8), (7, 9), (6, 5), (1, 1), (2, 3)])
 @pytest.mark.parametrize("ties", [False, True])
-def test_the_indexed_pool(float64, size, ties):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_indexed_pool(float64, size, ties, stride):
     x = normal(0, 2, *size, 3)
     x = np.round(x) if ties else x - 5  # All negative, so that padding with 0 would show.
-    assert_same_with_gradients(pooling.indexed, pooling.plain, x)
+    fast, plain = (functools.partial(f, stride=stride) for f in (pooling.indexed, pooling.plain))
+    assert_same_with_gradients(fast, plain, x)
+
+
+@pytest.mark.parametrize("max_pool", [pooling.plain, pooling.indexed])
+def test_pooling_before_the_norm_also_where_its_scale_is_negative(float64, max_pool):
+    def plain(x, scale, bias):
+        y, moments = norm.plain(x, scale, bias, None, relu=True)
+        return pooling.plain(y), moments
+
+    fast = functools.partial(norm.then_max_pool, max_pool, relu=True)
+    scale = np.array([1.5, -0.5, 0.1, -2])
+    assert_same_with_gradients(fast, plain, normal(0, 3, 7, 6, 4) + 2, scale, normal(1, 4))
 
 
 @pytest.mark.parametrize(("relu", "has_shortcut"), [(r, s) for r in (1, 0) for s in (1, 0)])
@@ -62,7 +75,7 @@ def test_the_norms(float64, form, relu, has_shortcut):
 
 
 @pytest.mark.parametrize("chosen", [tuning.GPU, tuning.CPU], ids=["gpu", "cpu"])
-@pytest.mark.parametrize("image", [(12, 12), (11, 14), (3, 1)])
+@pytest.mark.parametrize("image", [(12, 12), (15, 18), (3, 1)])
 @pytest.mark.parametrize(
     ("size", "stride", "channels", "features"),
     [(7, 2, 3, 5), (1, 1, 3, 8), (1, 2, 8, 3), (3, 1, 4, 5), (3, 2, 4, 5)],
@@ -72,7 +85,7 @@ def test_the_convolutions(float64, chosen, image, size, stride, channels, featur
     assert_convolves_plainly(chosen, x, kernel, stride=stride)
 
 
-@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize(("image", "channels"), [((17, 20), 3), ((17, 20), 16), ((5, 4), 3)])
 @pytest.mark.parametrize(
     ("window", "stride", "padded"),
     [
@@ -83,8 +96,10 @@ def test_the_convolutions(float64, chosen, image, size, stride, channels, featur
         ((7, 1), 1, True),
     ],
 )
-def test_a_kernels_gradient_tap_by_tap(float64, channels, window, stride, padded):
-    x, kernel = normal(0, 2, 9, 12, channels), normal(1, *window, channels, 5)
+def test_a_kernels_gradient_tap_by_tap_or_from_patches(
+    float64, image, channels, window, stride, padded
+):
+    x, kernel = normal(0, 2, *image, channels), normal(1, *window, channels, 5)
     assert_convolves_plainly(tuning.CPU, x, kernel, stride=stride, padded=padded)
 
 
@@ -129,6 +144,29 @@ def assert_convolves_plainly(chosen, x, kernel, **how):
         for form in (chosen, tuning.PLAIN)
     )
     assert_same_with_gradients(fast, plain, x, kernel)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 1), (2, 2), (4, 2)])
+def test_on_a_cpu_no_tiny_image_becomes_a_convolutions_window(side, stride):
+    def swaps(chosen):
+        def gradient(x, kernel):
+            y, pull_back = jax.vjp(
+                lambda *pair: convolution.convolve(*pair, stride, chosen), x, kernel
+            )
+            return pull_back(y)
+
+        arguments = np.ones((2, side, side, 4), "f4"), np.ones((3, 3, 4, 4), "f4")
+        return jax.jit(gradient).lower(*arguments).compile().as_text().count("rhs_reversal")
+
+    assert swaps(tuning.CPU) == 0 < swaps(tuning.PLAIN)
+
+
+def test_a_choice_of_speed_ups_is_read_as_it_is_written():
+    for chosen in (tuning.PLAIN, tuning.GPU, tuning.CPU):
+        assert tuning.choose(str(chosen), "gpu") == chosen
+    assert (tuning.choose("auto", "gpu"), tuning.choose("auto", "cpu")) == (tuning.GPU, tuning.CPU)
+    assert tuning.choose("winograd, fused_norm", "gpu").names == ["fused_norm", "winograd"]
+    assert not any(map(tuning.is_choice, ("", "fast", "auto,winograd", "winograd,")))
 
 
 def test_what_is_stored_is_computed_once():
