@@ -1,90 +1,119 @@
-"""The TensorFlow operations that turn one stored image into one uint8 square."""
+"""From stored images to their pixels. TensorFlow's decoders run without the GIL."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from input_pipeline import pictures
-from input_pipeline.crops import CenterCrop, RandomCrop
+from input_pipeline.crops import CenterCrop
 from input_pipeline.errors import BadImageError
-from input_pipeline.pictures import Decoder, Picture
+from input_pipeline.pictures import Decoder, Picture, Pixels
 
 tf.config.set_visible_devices([], "GPU")
 
+Windows = NDArray[np.int32]  # A row of top, left, height and width for each picture.
 
-class Example(NamedTuple):
-    """A `pictures.Picture`, the (top, left, height, width) to decode of it, and its label."""
-
-    content: tf.Tensor
-    decoder: tf.Tensor
-    window: tf.Tensor
-    flip: tf.Tensor
-    label: tf.Tensor
+# A call into TensorFlow costs a tenth as much as decoding a photo, and holds the GIL for it.
+_IMAGES_A_CALL, _PIXELS_A_CALL = 32, 2**23
 
 
-EXAMPLES_SPEC = Example(
-    content=tf.TensorSpec([None], tf.string),
-    decoder=tf.TensorSpec([None], tf.int32),
-    window=tf.TensorSpec([None, 4], tf.int32),
-    flip=tf.TensorSpec([None], tf.bool),
-    label=tf.TensorSpec([None], tf.int32),
-)
+def decode(
+    found: Sequence[Picture], upright: bool, windows: Windows
+) -> Iterator[tuple[int, Pixels | BadImageError]]:
+    """Each picture's number with its window, or with what is wrong with it, in any order.
+
+    Of a JPEG, little but the window is decoded.
+    """
+
+    def of_group(numbers: list[int]) -> list[Pixels | BadImageError]:
+        try:
+            return [*_decode_group([found[n] for n in numbers], upright, windows[numbers])]
+        except BadImageError as error:  # It does not say which, so each is tried alone.
+            return [error] if len(numbers) == 1 else [of_group([n])[0] for n in numbers]
+
+    for numbers in _groups(found):
+        yield from zip(numbers, of_group(numbers), strict=True)
 
 
-def training_image(example: Example, crop: RandomCrop) -> tf.Tensor:
-    def resized(pixels: tf.Tensor) -> tf.Tensor:
-        return tf.image.resize(pixels, [crop.size, crop.size], antialias=crop.antialias)
+def whole(
+    contents: Sequence[bytes | BadImageError], upright: bool
+) -> Iterator[tuple[int, Pixels | BadImageError]]:
+    """Each image file's number with all its pixels, or with what is wrong with it, in any order."""
+    found, bad = pictures.look_at_all(contents, upright)
+    yield from bad.items()
+    numbers, good = list(found), list(found.values())
+    windows = np.array([(0, 0, picture.height, picture.width) for picture in good], np.int32)
+    yield from ((numbers[n], pixels) for n, pixels in decode(good, upright, windows))
 
-    window = _decode_window(example, crop.upright)
-    # The resize converts each of the four pixels that it reads, and slowly. The result is the same.
-    is_small = tf.size(window) <= 4 * crop.size**2 * 3
-    image = tf.cond(is_small, lambda: resized(tf.cast(window, tf.float32)), lambda: resized(window))
-    image = tf.cast(image + 0.5, tf.uint8)  # Bilinear weights cannot leave 0..255.
-    return tf.cond(example.flip, lambda: tf.reverse(image, [1]), lambda: image)
 
-
-def evaluation_image(example: Example, crop: CenterCrop) -> tf.Tensor:
+def center_cropped(pixels: Pixels, crop: CenterCrop) -> Pixels:
     """Follows torchvision's `Resize` and `CenterCrop`, but computes only the pixels that stay."""
-    size = tf.cast(example.window[2:], tf.float64)
-    resized = tf.floor(size * crop.resize / tf.reduce_min(size))
+    size = np.array(pixels.shape[:2])
+    resized = size * crop.resize // size.min()
     images = tf.raw_ops.ScaleAndTranslate(
-        images=_decode_window(example, crop.upright)[None],
-        size=[crop.size, crop.size],
-        scale=tf.cast(resized / size, tf.float32),
-        translation=tf.cast(-tf.round((resized - crop.size) / 2), tf.float32),
+        images=pixels[None],
+        size=np.array([crop.size, crop.size], np.int32),
+        scale=(resized / size).astype(np.float32),
+        translation=-np.rint((resized - crop.size) / 2).astype(np.float32),
         kernel_type="keyscubic" if crop.bicubic else "triangle",
         antialias=True,
     )
-    return tf.saturate_cast(images[0] + 0.5, tf.uint8)
+    return (_view(images)[0] + 0.5).clip(0, 255).astype(np.uint8)
 
 
-def try_out(picture: Picture, upright: bool, window: np.ndarray | None = None) -> None:
-    """Raises `BadImageError` if that window, or else the whole picture, does not decode."""
-    window = np.array([0, 0, picture.height, picture.width]) if window is None else window
-    fields = picture.content, int(picture.decoder), window.astype(np.int32), False, 0
-    try:
-        _decode_window(Example(*map(tf.constant, fields)), upright)
-    except (tf.errors.InvalidArgumentError, tf.errors.UnknownError) as error:
-        raise BadImageError("it is cut short or damaged") from error
+def _groups(found: Sequence[Picture]) -> Iterator[list[int]]:
+    """The numbers of pictures that have one decoder, and are few and small enough for one call."""
+    for decoder in Decoder:
+        group, pixels = list[int](), 0
+        for number in (n for n, picture in enumerate(found) if picture.decoder == decoder):
+            group.append(number)
+            pixels += found[number].height * found[number].width
+            if len(group) == _IMAGES_A_CALL or pixels >= _PIXELS_A_CALL:
+                yield group
+                group, pixels = [], 0
+        if group:
+            yield group
 
 
-def _decode_window(example: Example, upright: bool) -> tf.Tensor:
-    def window_of(pixels: tf.Tensor) -> tf.Tensor:
-        top, left, *extent = tf.unstack(example.window)
-        return tf.slice(tf.ensure_shape(pixels, [None, None, 3]), [top, left, 0], [*extent, 3])
+def _decode_group(group: list[Picture], upright: bool, windows: Windows) -> list[Pixels]:
+    decoder, contents = group[0].decoder, [picture.content for picture in group]
+    if decoder == Decoder.PILLOW:
+        decoded = [pictures.decode(content, upright) for content in contents]
+    else:
+        arguments = tf.constant(contents, tf.string), tf.constant(windows)
+        try:
+            with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+                decoded = list(map(_view, _program(decoder, len(group))(*arguments)))
+        except tf.errors.InvalidArgumentError as error:
+            raise BadImageError(pictures.DAMAGED) from error
+    if decoder == Decoder.JPEG:
+        return decoded
+    return [
+        pixels[top : top + height, left : left + width]
+        for pixels, (top, left, height, width) in zip(decoded, windows.tolist(), strict=True)
+    ]
 
-    def with_pillow(content: bytes | np.ndarray) -> np.ndarray:
-        """Outside a graph, TensorFlow wraps the bytes in an array."""
-        return pictures.decode(content if isinstance(content, bytes) else content.item(), upright)
 
-    decoders = {
-        Decoder.JPEG: lambda: tf.io.decode_and_crop_jpeg(
-            example.content, example.window, channels=3, dct_method="INTEGER_ACCURATE"
-        ),
-        Decoder.PNG: lambda: window_of(tf.io.decode_png(example.content, channels=3)),
-        Decoder.PILLOW: lambda: window_of(
-            tf.numpy_function(with_pillow, [example.content], tf.uint8, stateful=False)
-        ),
-    }
-    return tf.switch_case(example.decoder, [decoders[decoder] for decoder in Decoder])
+@functools.cache
+def _program(decoder: Decoder, count: int) -> Any:
+    """From that many files and windows to a tensor for each: a JPEG's window, or a whole PNG."""
+
+    def one(content: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+        if decoder == Decoder.PNG:
+            return tf.io.decode_png(content, channels=3)
+        return tf.io.decode_and_crop_jpeg(content, window, 3, dct_method="INTEGER_ACCURATE")
+
+    def each(contents: tf.Tensor, windows: tf.Tensor) -> list[tf.Tensor]:
+        return list(map(one, tf.unstack(contents), tf.unstack(windows)))
+
+    specs = tf.TensorSpec([count], tf.string), tf.TensorSpec([count, 4], tf.int32)
+    return tf.function(each, autograph=False).get_concrete_function(*specs)
+
+
+def _view(tensor: tf.Tensor) -> NDArray:
+    """`tensor.numpy()` would copy, and hold the GIL meanwhile."""
+    return np.asarray(memoryview(tensor))

@@ -1,5 +1,6 @@
-"""The exceptions that this package raises for bad data."""
+"""The exceptions that this package raises."""
 
+import signal
 from pathlib import Path
 
 
@@ -20,3 +21,14 @@ class NotInPlaceError(DataError):
 
 class BadImageError(Exception):
     """One example is unusable, and the rest may be fine. The message is only the reason."""
+
+
+class DecoderLostError(Exception):
+    """A process that decodes images has ended, with that exit code."""
+
+    def __init__(self, code: int) -> None:
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        super().__init__(
+            f"A process that decodes images {how}. If the host ran out of memory, ask for more "
+            "(sbatch --mem). Otherwise its last words are in the log. Then run the same command."
+        )

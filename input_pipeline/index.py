@@ -74,6 +74,22 @@ class Split:
         columns = {column: getattr(self, column)[examples] for column in self.ROW_COLUMNS}
         return dataclasses.replace(self, **columns)
 
+    def only(self, examples: NDArray[np.int64]) -> Self:
+        """As `take`, but without the other files' names: small enough to send to a process."""
+        files = self.file_ids[examples]
+        starts, lengths = (
+            self.name_bounds[files],
+            self.name_bounds[files + 1] - self.name_bounds[files],
+        )
+        bounds = np.cumsum(np.append(0, lengths))
+        letters = np.repeat(starts - bounds[:-1], lengths) + np.arange(bounds[-1])
+        return dataclasses.replace(
+            self.take(examples),
+            names=self.names[letters],
+            name_bounds=bounds,
+            file_ids=np.arange(len(files), dtype=np.int32),
+        )
+
     def paths(self, examples: NDArray[np.int64]) -> list[bytes]:
         prefix, names, files = (
             os.fsencode(self.root) + b"/",

@@ -3,15 +3,19 @@
 import contextlib
 import enum
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from input_pipeline.errors import BadImageError
 
 MAX_PIXELS = 150_000_000
+DAMAGED = "it is cut short or damaged"
+
+Pixels = NDArray[np.uint8]  # Height, width, and red, green and blue.
 
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")  # None of them runs a program.
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
@@ -53,7 +57,20 @@ def look(content: bytes | BadImageError, upright: bool) -> Picture:
     return picture
 
 
-def decode(content: bytes, upright: bool) -> np.ndarray:
+def look_at_all(
+    contents: Iterable[bytes | BadImageError], upright: bool
+) -> tuple[dict[int, Picture], dict[int, BadImageError]]:
+    """By their numbers: the pictures whose headers are sound, and what is wrong with the rest."""
+    found, bad = {}, {}
+    for number, content in enumerate(contents):
+        try:
+            found[number] = look(content, upright)
+        except BadImageError as error:
+            bad[number] = error
+    return found, bad
+
+
+def decode(content: bytes, upright: bool) -> Pixels:
     """Rows of RGB pixels. As in PyTorch, transparency is dropped."""
     with opened(content) as image:
         return np.asarray(to_rgb(ImageOps.exif_transpose(image) if upright else image))
@@ -73,7 +90,7 @@ def opened(content: bytes) -> Iterator[Image.Image]:
     except (BadImageError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders fail in a dozen ways.
-        raise BadImageError("it is cut short or damaged") from error
+        raise BadImageError(DAMAGED) from error
 
 
 def orientation(image: Image.Image) -> int:
@@ -139,6 +156,3 @@ def _plain_png(content: bytes) -> Picture | None:
         return None
     width, height = int.from_bytes(content[16:20]), int.from_bytes(content[20:24])
     return Picture(content, Decoder.PNG, height, width)
-
-
-BLANK = look(encode(Image.new("RGB", (1, 1)), "PNG"), upright=False)

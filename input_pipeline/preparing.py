@@ -5,13 +5,12 @@ a receipt for each shard that is whole, and plain copies of any compressed sourc
 """
 
 import contextlib
-import fcntl
 import functools
 import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from input_pipeline import formats, pictures, reading, sampling
+from input_pipeline import formats, pictures, reading, sampling, sources, staging
 from input_pipeline.containers import records
 from input_pipeline.discovery import PLAN, UNFINISHED
 from input_pipeline.errors import BadImageError, DataError
@@ -29,12 +28,14 @@ from input_pipeline.index import Index, Split, Stamp
 from input_pipeline.names import TRAIN, VALIDATION
 from input_pipeline.parallel import Progress, in_parallel, no_progress
 from input_pipeline.sources import Source, naming_unreadable_files
+from input_pipeline.squares import room, store, writing
 
 RECEIPT_FILE = "rn50.json"
 
 _FORMAT_VERSION = 1
 _DATASET = "images"
 _SHARD_IMAGES = 1024
+_SAMPLED_IMAGES = 256
 
 
 class Shrink(NamedTuple):
@@ -55,10 +56,44 @@ def prepare(
     shrink: Shrink | None = None,
     cores: int = 1,
     progress: Progress = no_progress,
+    decoded_side: int | None = None,
+    announce: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Returns the receipt: the counts, and each bad image that was left out, with the reason."""
+    """Returns the receipt: the counts, and each bad image that was left out, with the reason.
+
+    With `decoded_side` the output also gets decoded squares, even if it was finished without them.
+    `announce` is then told how much disk that needs, before any image is written.
+    """
     if source.holds(output):
         raise DataError(f"{output} is inside the data, where rn50 never writes. Choose another.")
+    if decoded_side and source.is_only_validation:
+        raise DataError(
+            f"{source.typed[0]} holds only a validation split, and squares are made of training "
+            "images. Leave out --decoded_side."
+        )
+    was_finished = (output / RECEIPT_FILE).exists()
+    receipt = _write_dataset(source, output, shrink, cores, progress, decoded_side, announce)
+    if not decoded_side:
+        return receipt
+    with naming_unreadable_files():
+        train = sources.locate(str(output)).index(None, progress).train
+        if was_finished:
+            originals = sum(path.stat().st_size for path in output.glob(f"{_DATASET}-*"))
+            announce(room.require(output, len(train), decoded_side, originals))
+        squares = writing.write(output, train, decoded_side, cores, progress)
+    bad = np.flatnonzero(squares.table["size"][:, 0] == 0).tolist()
+    return receipt | {"bad": receipt["bad"] | {train.name(n): pictures.DAMAGED for n in bad}}
+
+
+def _write_dataset(
+    source: Source,
+    output: Path,
+    shrink: Shrink | None,
+    cores: int,
+    progress: Progress,
+    decoded_side: int | None,
+    announce: Callable[[str], None],
+) -> dict[str, Any]:
     paths = [path for place in source.places for path in place.paths]
     with naming_unreadable_files():
         plan = {
@@ -73,6 +108,9 @@ def prepare(
             return finished
         with _working_in(output, plan) as work:
             index = source.index(None, progress, scratch=work / "copies")
+            if decoded_side:
+                size = sum(_converted_bytes(s, shrink) for s in (index.train, index.validation))
+                announce(room.require(output, len(index.train), decoded_side, size))
             shards = _deal(index, source.is_only_validation)
             write = functools.partial(_write_shard, output, shrink, index.fingerprint())
             receipts = list(in_parallel(write, shards, "Writing shards", progress, cores))
@@ -80,6 +118,8 @@ def prepare(
             bad = {name: reason for receipt in receipts for name, reason in receipt["bad"].items()}
             receipt = plan | {"fingerprint": index.fingerprint(), "notes": index.notes}
             receipt |= {"classes": len(index.classes), "splits": counts, "bad": bad}
+            if decoded_side:  # From here on it is the squares that are seen to be half-written.
+                (output / store.FOLDER).mkdir(exist_ok=True)
             _write_json(output / RECEIPT_FILE, receipt)
     return receipt
 
@@ -103,13 +143,7 @@ def _finished(output: Path, plan: dict[str, Any]) -> dict[str, Any] | None:
 def _working_in(output: Path, plan: dict[str, Any]) -> Iterator[Path]:
     work, is_new = output / UNFINISHED, not output.exists()
     work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DataError(f"Another rn50 prepare is writing {output}. Wait for it.") from None
-        except OSError:
-            pass  # This file system has no locks.
+    with staging.locked(work / "lock", output):
         _write_json(work / PLAN, plan)
         try:
             yield work
@@ -188,6 +222,17 @@ def _converted(content: bytes | BadImageError, shrink: Shrink | None) -> bytes:
         return pictures.encode(small, "JPEG", quality=shrink.quality, **kept)
 
 
+def _converted_bytes(split: Split, shrink: Shrink | None) -> int:
+    """An estimate of what a split's images will take in the output, from an even sample."""
+    sample = np.arange(0, len(split), 1 + len(split) // _SAMPLED_IMAGES)
+    total = 0
+    for chunk in reading.chunks(sample):
+        for content in reading.read(split, chunk):
+            with contextlib.suppress(BadImageError):
+                total += len(_converted(content, shrink))
+    return total * len(split) // max(1, len(sample))
+
+
 def _example(image: bytes, label: int) -> bytes:
     example = tf.train.Example()
     example.features.feature["image"].bytes_list.value.append(image)
@@ -234,6 +279,4 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 
 def _write_json(path: Path, record: dict[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}")
-    partial.write_text(json.dumps(record, indent=2) + "\n")
-    partial.replace(path)
+    staging.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from input_pipeline import pictures, reading
+from input_pipeline import reading
 from input_pipeline.errors import BadImageError
 from input_pipeline.index import Split
 from input_pipeline.parallel import Progress, in_parallel
@@ -20,13 +20,9 @@ def bad_images(split: Split, cores: int, progress: Progress) -> Iterator[tuple[s
     from input_pipeline import decoding
 
     def check(examples: NDArray[np.int64]) -> list[tuple[str, str]]:
-        bad = []
-        for example, content in zip(examples, reading.read(split, examples), strict=True):
-            try:
-                decoding.try_out(pictures.look(content, upright=True), upright=True)
-            except BadImageError as error:
-                bad.append((split.name(example), str(error)))
-        return bad
+        decoded = decoding.whole(reading.read(split, examples), upright=True)
+        bad = {number: error for number, error in decoded if isinstance(error, BadImageError)}
+        return [(split.name(examples[number]), str(bad[number])) for number in sorted(bad)]
 
     chunks = reading.chunks(np.arange(len(split)))
     for bad in in_parallel(check, chunks, "Decoding every image", progress, cores):

@@ -1,37 +1,19 @@
 """What keeps the project's parts in step with each other."""
 
-import ast
 import re
+import sys
 import tomllib
-
-import pytest
+from pathlib import Path
 
 from rn50 import settings
 from rn50.config import Config
 from tests.support import jobs
 from tests.support.data import ROOT
 
-FORBIDDEN_IMPORTS = {
-    "input_pipeline": ("jax", "rn50"),
-    "rn50/models": ("rn50.config", "rn50.cluster", "rn50.training", "rn50.reporting"),
-    "rn50/cluster": ("rn50.training", "rn50.reporting", "rn50.models"),
-    "rn50/reporting": ("rn50.training", "rn50.cluster", "rn50.models"),
-    "rn50/training": ("rn50.planning", "rn50.weights"),
-    "rn50/planning": ("rn50.weights",),
-    "rn50/weights": ("rn50.planning",),
-}
 
-
-@pytest.mark.parametrize("package", FORBIDDEN_IMPORTS)
-def test_imports_point_one_way(package):
-    forbidden = FORBIDDEN_IMPORTS[package]
-    if package != "input_pipeline":
-        forbidden += ("rn50.commands", "input_pipeline", "tensorflow.", "absl.flags")
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                assert not any(f"{prefix}{a.name}.".startswith(forbidden) for a in node.names), path
+def test_imports_point_one_way():
+    task = jobs.Task([Path(sys.executable).with_name("lint-imports"), "--no-cache"]).expect()
+    assert ", 0 broken" in task.out
 
 
 def test_requirements_agree_with_pyproject():

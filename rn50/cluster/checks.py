@@ -5,7 +5,7 @@ import os
 import resource
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,9 +37,11 @@ class Finding(NamedTuple):
         return "error" if self.fatal else "warning" if self.remedy else "ok"
 
 
-def before_training(config: Config, devices: Devices, peers: Peers) -> list[str]:
+def before_training(
+    config: Config, devices: Devices, peers: Peers, more: Iterable[Finding] = ()
+) -> list[str]:
     """Raises `InputError` for what cannot work, and returns warnings, once for each host."""
-    problems = [finding for finding in of_host(config, devices, peers) if finding.remedy]
+    problems = [found for found in (*of_host(config, devices, peers), *more) if found.remedy]
     for finding in problems:
         if finding.fatal:
             raise InputError(f"{finding.found} {finding.remedy}")

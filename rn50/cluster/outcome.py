@@ -7,6 +7,12 @@ from rn50.errors import RunError, StoppedError
 CARRY_ON = "Run the same command to carry on."
 
 
+class ProcessLostError(StoppedError):
+    """A process that this one started has died. The same command resumes."""
+
+    state = "interrupted"
+
+
 class Outcome(NamedTuple):
     state: str  # finished, paused, stopped, interrupted, crashed or failed.
     exit_code: int = 0

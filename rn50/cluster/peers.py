@@ -96,7 +96,7 @@ class SupervisedPeers(Peers):
 
     def end(self, outcome: Outcome) -> None:
         """Waits to be killed. Leaving sooner would give the others errors that hide the cause."""
-        if outcome.state == "failed":
+        if outcome.state in ("failed", "interrupted"):
             self._ask("fault", outcome)
         else:  # All have come to the same end, and the leader may still be saving.
             self.gather("end", outcome._replace(culprit=None))

@@ -62,9 +62,7 @@ def start(
         jax.config.update("jax_num_cpu_devices", devices.count)
     if devices.precision == "float32":  # Or Ampere and later would round products to 10 bits.
         jax.config.update("jax_default_matmul_precision", "highest")
-    # On CPUs only process 0 finds its programs in the cache. With JAX 0.12, the all-reduces of a
-    # program from there and of one that is newly compiled wait for each other for ever.
-    if cached and (on_gpu or coordinator is None or jax.__version_info__ < (0, 11)):
+    if cached and may_compile_apart(devices, coordinator.processes if coordinator else 1):
         _use_compile_cache(devices)
     if coordinator is not None:
         _join(coordinator, devices)
@@ -75,6 +73,15 @@ def start(
             f"JAX cannot start on the {devices.platform.upper()}: {error}\n"
             "Check that nvidia-smi works, and that LD_LIBRARY_PATH holds no other CUDA libraries."
         ) from error
+
+
+def may_compile_apart(devices: Devices, processes: int) -> bool:
+    """Whether the processes may come by a program differently: from a cache, or in another order.
+
+    On CPUs only process 0 finds its programs in the cache. With JAX 0.12, the all-reduces of a
+    program from there and of one that is newly compiled wait for each other for ever.
+    """
+    return devices.platform == "gpu" or processes == 1 or jax.__version_info__ < (0, 11)
 
 
 def keep_off_gpus() -> None:

@@ -1,39 +1,32 @@
-"""Joins `input_pipeline` to the trainer: opens the data that a config names, and batches it."""
+"""Joins `input_pipeline` to the trainer: opens the data that a config names."""
 
-import collections
 import contextlib
 import dataclasses
-import itertools
 import logging
+import shlex
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
-
-import numpy as np
-from numpy.typing import NDArray
+from pathlib import Path
+from typing import Self
 
 from input_pipeline import sources, synthetic
-from input_pipeline.crops import CenterCrop, RandomCrop
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, DecoderLostError
+from input_pipeline.formats import tfds
 from input_pipeline.index import Index
-from input_pipeline.names import TRAIN, VALIDATION
 from input_pipeline.parallel import Progress
+from input_pipeline.squares import store
+from input_pipeline.squares.store import Squares
 from rn50 import files, paths
+from rn50.cluster.outcome import ProcessLostError
 from rn50.cluster.peers import Peers
 from rn50.config import Config, DataConfig
 from rn50.errors import InputError
 from rn50.reporting.console import Bar
-from rn50.training.bad_images import BadImage
-
-if TYPE_CHECKING:
-    from input_pipeline.batches import Part
 
 _log = logging.getLogger(__name__)
 
 _PROGRESS_LINE_SECONDS = 10
-
-HostBatch = tuple[NDArray[np.uint8], NDArray[np.int32]]
 
 
 def locate(data: DataConfig) -> sources.Source | None:
@@ -66,6 +59,7 @@ def holding_out(index: Index, data: DataConfig) -> Index:
 class Dataset:
     config: Config
     index: Index | None
+    squares: Squares | None = None  # Of the training split, if the config trains on them.
 
     @classmethod
     def for_training(cls, config: Config, source: sources.Source | None, peers: Peers) -> Self:
@@ -82,7 +76,8 @@ class Dataset:
                 f"{source.train.paths[0]} has only the class {index.classes[0]}. "
                 "Give a folder that holds a folder for each class."
             )
-        return cls(config, holding_out(index, config.data))
+        divided, squares = holding_out(index, config.data), _squares(config, source, index, peers)
+        return cls(config, divided, squares and squares.of_subset(index.train, divided.train))
 
     @classmethod
     def open(cls, config: Config, source: sources.Source | None, peers: Peers) -> Self:
@@ -103,59 +98,40 @@ class Dataset:
             "fingerprint": index.fingerprint() if index else synthetic.NAME,
             "classes": list(index.classes if index else map(str, range(synthetic.CLASSES))),
             "notes": list(index.notes if index else ()),
+            "decoded_side": self.squares.side if self.squares else None,
         }
 
 
-class HostBatches:
-    """The part of each batch that fills `slots`, read with `cores` threads."""
+def keep_to_originals(config: Config, run_folder: Path, peers: Peers) -> None:
+    """A run that began without squares resumes without them, though the data may now have some."""
+    began_without = False
+    if peers.is_leader and config.data.decoded_max_size and files.saved_steps(run_folder):
+        stored = files.read_json(run_folder / files.CONFIG) or {}
+        began_without = stored.get("config", {}).get("data.decoded_max_size") == 0
+    if peers.from_leader("began without squares", began_without):
+        _log.info("This run began without decoded squares, so it keeps to the originals.")
+        config.data.decoded_max_size = 0
 
-    def __init__(self, dataset: Dataset, slots: NDArray[np.int64], cores: int) -> None:
-        self._config, self._index = dataset.config, dataset.index
-        self._slots = slots
-        self._cores = cores
-        self._bad: collections.deque[BadImage] = collections.deque()
 
-    def training(self, steps: range, size: int) -> Iterator[HostBatch]:
-        config, data = self._config, self._config.data
-        if self._index is None:
-            batch = synthetic.batch(self._slots, size, config.seed)
-            yield from itertools.repeat(batch, len(steps))
-            return
-        from input_pipeline import batches  # It imports TensorFlow, which is slow.
+def _squares(config: Config, source: sources.Source, index: Index, peers: Peers) -> Squares | None:
+    """The squares that the config asks for. Where the data has none, it is made to ask for none.
 
-        shape = data.crop_min_area, data.crop_max_aspect
-        crop = RandomCrop(size, *shape, data.flip, data.antialias, data.exif_orientation)
+    So the run records what it really trains on, and squares that are added later cannot change it.
+    """
+    data, folder = config.data, source.train.paths[0] / store.FOLDER
+    if data.decoded_max_size < min([data.train_size, *data.early_sizes]):
+        return None
+    if source.train.format is tfds and folder.exists():
         with as_input_errors():
-            yield from batches.training_batches(
-                self._index.train, crop, self._part(TRAIN), config.seed, steps, data.repeats
-            )
-
-    def evaluation(self) -> Iterator[HostBatch]:
-        data = self._config.data
-        if self._index is None:
-            yield synthetic.batch(self._slots, data.eval_size, self._config.seed)
-            return
-        from input_pipeline import batches
-
-        resize = round(data.eval_size / data.eval_crop_fraction)
-        bicubic = data.eval_interpolation == "bicubic"
-        crop = CenterCrop(data.eval_size, resize, data.exif_orientation, bicubic)
-        with as_input_errors():
-            yield from batches.evaluation_batches(
-                self._index.validation, crop, self._part(VALIDATION)
-            )
-
-    def bad_images(self) -> list[BadImage]:
-        """Those met since the last call."""
-        return sorted({self._bad.popleft() for _ in range(len(self._bad))})
-
-    def _part(self, split: str) -> "Part":
-        from input_pipeline.batches import Part
-
-        def note(name: str, reason: str) -> None:
-            self._bad.append(BadImage(split, name, reason))
-
-        return Part(self._slots, self._config.batch_size, self._cores, note)
+            return Squares.open(folder, index.train)
+    if peers.is_leader:
+        _log.warning(
+            f"{data.path} has no decoded squares, so data.decoded_max_size is 0 for this run and "
+            "every size is cut from the originals. That takes more cores. To make squares:\n"
+            f"  rn50 prepare --data={shlex.quote(data.path)} --output=DIR --decoded_side=256"
+        )
+    data.decoded_max_size = 0
+    return None
 
 
 @contextlib.contextmanager
@@ -187,3 +163,5 @@ def as_input_errors() -> Iterator[None]:
         yield
     except DataError as error:
         raise InputError(str(error)) from error
+    except DecoderLostError as error:
+        raise ProcessLostError(str(error)) from error

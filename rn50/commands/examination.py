@@ -16,7 +16,7 @@ from rn50.cluster import devices as device_choice
 from rn50.cluster.checks import Finding
 from rn50.cluster.outcome import Outcome
 from rn50.cluster.peers import Peers
-from rn50.commands import datasets, job
+from rn50.commands import datasets, job, storage_check
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.training.recipe import Recipe
@@ -59,9 +59,12 @@ def examine(config: Config, folder: Path | None, with_data: bool, peers: Peers) 
     if with_data:
         with checking("data"):
             source = datasets.locate(config.data)
-            data = datasets.Dataset.for_training(config, source, peers).describe()
+            dataset = datasets.Dataset.for_training(config, source, peers)
+            data = dataset.describe()
             counts = f"{data['train']:,} training and {data['validation']:,} validation images"
             findings.append(Finding("data", f"{config.data.path} ({data['format']}): {counts}."))
+            on_host = devices or device_choice.assumed(config)
+            findings.extend(storage_check.findings(config, dataset.squares, on_host))
     recipe = Recipe.from_config(config, len(data["classes"]), data["train"], "float32")
     if folder is not None:
         with checking("run folder"):

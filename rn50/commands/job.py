@@ -2,20 +2,24 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import sys
 from typing import TYPE_CHECKING, Self
 
 import rn50
 from input_pipeline.sources import Source
+from input_pipeline.squares.store import Squares
 from rn50 import files, settings, text
-from rn50.cluster import allocator, host
+from rn50.cluster import allocator, host, memory
 from rn50.cluster import devices as device_choice
 from rn50.cluster.devices import Devices, NoGpuError
 from rn50.cluster.peers import Peers
 from rn50.commands import config_file, datasets
+from rn50.commands.host_batches import HostBatches
 from rn50.commands.options import Options
 from rn50.config import Config
 from rn50.errors import InputError
+from rn50.models import tuning
 from rn50.reporting import console
 from rn50.training.layout import Layout
 
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from rn50.training.recipe import Recipe
     from rn50.weights.trained import Weights
 
+_CACHE_SHARE = 0.25  # Of the free memory: the most that decoded validation images may take.
 _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
 
 
@@ -58,8 +63,9 @@ class Job:
     devices: Devices
     layout: Layout
     data: files.Json
-    batches: datasets.HostBatches
+    batches: HostBatches
     source: Source | None
+    squares: Squares | None
 
     @classmethod
     def assemble(cls, config: Config, peers: Peers, without_devices: bool = False) -> Self:
@@ -85,21 +91,23 @@ class Job:
         layout = Layout.of(config, peers.count, devices.count)
         dataset = datasets.Dataset.open(config, source, peers)
         data = dataset.describe()
-        keys = ("train", "validation", "fingerprint")
+        keys = ("train", "validation", "fingerprint", "decoded_side")
         peers.require_same({f"The data's {key}": data[key] for key in keys})
         cores = host.cores_for_task(devices.tasks_on_host)
-        batches = datasets.HostBatches(dataset, layout.slots(peers.process), cores)
-        return cls(config, devices, layout, data, batches, source)
+        usage = memory.read()
+        spare = (usage.limit - usage.used) * _CACHE_SHARE if usage.limit else math.inf
+        cache_bytes = min(1e9 * config.data.eval_cache_gb, spare) / devices.tasks_on_host
+        batches = HostBatches(dataset, layout.slots(peers.process), cores, cache_bytes)
+        return cls(config, devices, layout, data, batches, source, dataset.squares)
 
-    def recipe(self) -> "Recipe":
-        from rn50.models import tuning  # These import JAX, which bad input should not wait for.
-        from rn50.training.recipe import Recipe
+    def recipe(self, chosen: tuning.Tuning | None = None) -> "Recipe":
+        """With those speed-ups, or else with the config's."""
+        from rn50.training.recipe import Recipe  # It imports JAX, which bad input need not await.
 
         precision = self.devices.precision.replace("auto", "float32")  # Unsettled in a dry run.
         sizes = len(self.data["classes"]), self.data["train"]
-        return Recipe.from_config(
-            self.config, *sizes, precision, tuning.for_platform(self.devices.platform)
-        )
+        chosen = chosen or tuning.choose(self.config.model.tuning, self.devices.platform)
+        return Recipe.from_config(self.config, *sizes, precision, chosen)
 
 
 def require_same_setup(config: Config, peers: Peers) -> None:

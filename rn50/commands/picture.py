@@ -13,9 +13,9 @@ from rn50 import text
 from rn50.cluster import host, runtime
 from rn50.cluster.peers import Peers
 from rn50.commands import datasets, outputs
-from rn50.training import augmentation
+from rn50.commands.host_batches import HostBatches
+from rn50.training import augmentation, cropping
 from rn50.training.recipe import Recipe
-from rn50.training.state import Batch
 from rn50.weights import classes
 
 _COLUMNS, _TRAINING_ROWS = 8, 3
@@ -36,12 +36,12 @@ def draw(dataset: datasets.Dataset, output: Path, peers: Peers) -> None:
     shown = dataclasses.replace(
         index, validation=index.validation.take(spread[: len(index.validation)])
     )
-    batches = datasets.HostBatches(
-        datasets.Dataset(config, shown), np.arange(count), host.usable_cores()
-    )
+    batches = HostBatches(datasets.Dataset(config, shown), np.arange(count), host.usable_cores())
 
     recipe = Recipe.from_config(config, len(index.classes), count, "float32")
-    batch = Batch(*map(jax.numpy.asarray, next(batches.training(range(1), config.data.train_size))))
+    batch = cropping.as_batch(
+        jax.device_put(next(batches.training(range(1), config.data.train_size)))
+    )
     images, targets = jax.device_get(
         augmentation.inputs(recipe, batch, jax.random.key(config.seed))
     )

@@ -1,8 +1,9 @@
 """Writes any dataset as a shuffled TFDS dataset. After an interruption, run it again to carry on.
 
-  rn50 prepare --data=PATH --output=DIR [--short_side=288]
+  rn50 prepare --data=PATH --output=DIR [--short_side=288] [--decoded_side=256]
 
-Only Parquet and compressed archives need it. Downscaling makes any dataset cheaper to decode.
+Only Parquet and compressed archives need it. Downscaling makes any dataset cheaper to decode, and
+decoded squares spare a run decoding at all.
 """
 
 import functools
@@ -27,6 +28,12 @@ def main(arguments: Sequence[str]) -> None:
     options.text("output", "DIR", "A new or empty folder, outside the data.")
     options.number("short_side", "Shrinks larger images until their short side is this.", least=1)
     options.number("quality", "The JPEG quality of those images. By default, 90.", 90, 1, 100)
+    options.number(
+        "decoded_side",
+        "Also stores each training image decoded, as a square of this side: 256 suits ImageNet.",
+        least=1,
+        most=2048,
+    )
     options.parse(arguments)
     options.require("data", "output")
     supervise(functools.partial(_prepare, options), Launch())
@@ -44,8 +51,9 @@ def _prepare(options: Options, peers: Peers) -> Outcome:
 
     output = Path(values.output).expanduser().absolute()
     shrink = values.short_side and preparing.Shrink(values.short_side, values.quality)
+    cores, side = host.usable_cores(), values.decoded_side
     with datasets.showing_progress("preparing", peers) as progress:
-        receipt = preparing.prepare(source, output, shrink, host.usable_cores(), progress)
+        receipt = preparing.prepare(source, output, shrink, cores, progress, side, _log.info)
     for note in receipt["notes"]:
         _log.info(note)
     for name, reason in receipt["bad"].items():
@@ -53,4 +61,6 @@ def _prepare(options: Options, peers: Peers) -> Outcome:
     counts = " and ".join(f"{count:,} {split}" for split, count in receipt["splits"].items())
     _log.info(f"{output} holds {counts} images in {count_of(receipt['classes'], 'class')}.")
     _log.info(f"Train on it with --config.data.path={shlex.quote(str(output))}")
+    if side:
+        _log.info(f"Sizes up to data.decoded_max_size will be cut from its squares of {side} px.")
     return Outcome("finished")

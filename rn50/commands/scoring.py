@@ -17,6 +17,7 @@ from rn50.cluster import devices as device_choice
 from rn50.cluster import host, startup
 from rn50.cluster.peers import Peers
 from rn50.commands import datasets, inference, job
+from rn50.commands.host_batches import HostBatches
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.reporting import reporter
@@ -51,7 +52,7 @@ def score(weights: Weights, config: Config, source: sources.Source, peers: Peers
     )
     slots = Layout(recipe.config.batch_size, 1, peers.count, devices.count).slots(peers.process)
     dataset = datasets.Dataset(recipe.config, dataclasses.replace(index, validation=split))
-    batches = datasets.HostBatches(dataset, slots, host.cores_for_task(devices.tasks_on_host))
+    batches = HostBatches(dataset, slots, host.cores_for_task(devices.tasks_on_host))
 
     local_devices, _ = startup.connect(devices, config.network, recipe.parameter_count, peers)
     replicas = Replicas(recipe.state_shapes.variables, local_devices)

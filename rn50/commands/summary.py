@@ -16,13 +16,14 @@ def show(job: Job, recipe: Recipe, folder: Path, notices: list[str], peers: Peer
     network = type(recipe.model).__name__ if config.model.module else config.model.name
     passes = f" in {layout.passes} passes" if layout.passes > 1 else ""
     padding = f"{layout.padding:.0%}" if layout.padding else "no"
+    sizes = ", ".join(str(size) for _, size in schedule.stages(0, whole=True))
+    squares = f", up to {config.data.decoded_max_size} from decoded squares" * bool(job.squares)
     show_table(
         {
             "Devices": f"{job.devices.describe(peers.count)}, precision {job.devices.precision}",
             "Batch": f"{config.batch_size:,} global, {layout.device_batch_size:,} per device"
             f"{passes}, in groups of {config.group_size}, {padding} padding",
-            "Model": f"{network}, {recipe.parameter_count:,} parameters, "
-            f"{config.data.train_size} px",
+            "Model": f"{network}, {recipe.parameter_count:,} parameters, {sizes} px{squares}",
             "Data": f"{config.data.path} ({data['format']}): {data['train']:,} training and "
             f"{data['validation']:,} validation images, {count_of(len(data['classes']), 'class')}",
             "Schedule": f"{count_of(schedule.total_steps, 'step')} "

@@ -50,10 +50,12 @@ def _train(options: Options, peers: Peers) -> Outcome:
 
         datasets.locate(config.data)  # A wrong path should not wait for a download.
         weights = transfer.adopt(config, options.overridden_keys, options.run_folder(), peers)
+    if "data.decoded_max_size" not in options.overridden_keys:
+        datasets.keep_to_originals(config, options.run_folder(), peers)
     job = jobs.Job.assemble(config, peers, without_devices=dry_run)
 
     from rn50.cluster import checks
-    from rn50.commands import summary
+    from rn50.commands import storage_check, summary
     from rn50.training import run
     from rn50.training.run_folder import RunFolder
 
@@ -69,7 +71,8 @@ def _train(options: Options, peers: Peers) -> Outcome:
     if peers.is_leader:
         folder.require_room(config, run.checkpoint_bytes(recipe, job.layout.devices))
         notices = folder.require_same_run(config, job.data)
-    warnings = [] if dry_run else checks.before_training(config, job.devices, peers)
+    of_data = list(storage_check.findings(config, job.squares, job.devices))
+    warnings = [] if dry_run else checks.before_training(config, job.devices, peers, of_data)
     peers.barrier("checked")
     summary.show(job, recipe, folder.path, notices, peers)
     for warning in warnings:
@@ -78,7 +81,8 @@ def _train(options: Options, peers: Peers) -> Outcome:
 
     if dry_run:
         peers.phase("reading data")
-        next(job.batches.training(range(1), config.data.train_size))
+        for size in {*config.data.early_sizes[:1], config.data.train_size}:
+            next(job.batches.training(range(1), size))
         next(job.batches.evaluation())
         for bad in job.batches.bad_images():
             _log.warning(f"Training will skip {bad.name}: {bad.reason}.")

@@ -16,13 +16,14 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rn50.training.cropping import Uncropped, as_batch, cropped
 from rn50.training.reduction import AXIS
 from rn50.training.state import Batch, TrainState, Tree
 
 Packed = dict[str, Any]  # A flat buffer for each type.
 _State = TypeVar("_State")
 Update = Callable[[_State, Batch], tuple[_State, Tree]]
-HostBatch = tuple[np.ndarray, np.ndarray]
+HostBatch = tuple[np.ndarray, ...] | Uncropped  # The tuple is the images and the labels.
 
 BATCHES_IN_FLIGHT = 2
 
@@ -110,10 +111,26 @@ class Replicas:
         """Starts each batch's transfer a step early, so that it overlaps the computation."""
         in_flight: collections.deque[Batch] = collections.deque()
         for batch in batches:
-            in_flight.append(Batch(*jax.device_put(batch, self._split)))
+            in_flight.append(as_batch(jax.device_put(batch, self._split)))
             if len(in_flight) == BATCHES_IN_FLIGHT:
                 yield in_flight.popleft()
         yield from in_flight
+
+    def lowered(self, program: Any, blank: HostBatch, updates: bool) -> list[Any]:
+        """Traces what a batch like `blank` will run: `program`, and any cropping before it.
+
+        `program` is from `updating` or from `reading`. Nothing is run on the devices. With several
+        processes pmap takes only real arrays, so it is given zeros.
+        """
+        placed, before = jax.device_put(blank, self._split), []
+        if isinstance(placed, Uncropped):
+            before = [cropped.lower(placed)]
+            images = np.zeros((*placed.labels.shape, placed.size, placed.size, 3), np.uint8)
+            placed = jax.device_put(images, self._split), placed.labels
+        return [*before, program.lower(self._zeros(updates), Batch(*placed))]
+
+    def _zeros(self, to_update: bool) -> Packed:
+        return jax.device_put(self._packing.zeros(), self._replicated)
 
 
 def broadcast(packed: Packed, source: int = 0) -> Packed:

@@ -79,6 +79,11 @@ class Workers(Replicas):
                 each.append(self._own.unpack(own))
         return _stacked(each) if each else None
 
+    def _zeros(self, to_update: bool) -> Packed:
+        if not to_update:
+            return super()._zeros(to_update)
+        return jax.device_put(_stacked([self._own.zeros()] * self._local), self._split)
+
 
 def _stacked(trees: Sequence[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -1,4 +1,6 @@
 import dataclasses
+import itertools
+import sys
 import threading
 
 import numpy as np
@@ -6,12 +8,12 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from input_pipeline import batches, pictures, reading, sources
+from input_pipeline import batches, pictures, reading, resizing, sources
 from input_pipeline.batches import Part
 from input_pipeline.crops import CenterCrop, RandomCrop
 from input_pipeline.errors import DataError
 from input_pipeline.index import Split
-from tests.support import data
+from tests.support import data, jobs
 
 WHOLE = RandomCrop(32, min_area=1, max_aspect=1, flip=False)
 
@@ -158,3 +160,45 @@ def test_a_training_image_is_resized_bilinearly_and_rounded(tmp_path, side):
         pixels / 1, (32 / side, 32 / side, 1), order=1, grid_mode=True, mode="nearest"
     )
     assert np.abs(found - exact).max() < 0.501
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("source", ["noise", "photos"])
+def test_the_resize_differs_from_tensorflows_which_was_released_by_rounding(source, antialias):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    shapes = (1, 1), (2, 40_000), (17, 23), (96, 96), (333, 500)
+    images = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
+    if source == "photos":
+        images = [
+            pictures.decode(p.read_bytes(), False)[5:, 9:] for p, _ in data.shared_photos()[:8]
+        ]
+    resize = resizing.Antialiased() if antialias else resizing.Bilinear()
+    for image, flip in itertools.product(images, (False, True)):
+        resize(image, found := np.empty((96, 96, 3), np.uint8), flip)
+        released = np.floor(tf.image.resize(image, [96, 96], antialias=antialias) + 0.5)
+        errors = np.abs(found - (released[:, ::-1] if flip else released))
+        assert errors.mean() < 0.3
+        assert errors.max() <= 2
+
+
+def test_a_batch_that_is_still_held_is_never_written_over(split):
+    part, crop = Part(np.arange(16), 16, cores=2), RandomCrop(16)
+    stream = batches.training_batches(split, crop, part, 0, range(60))
+    held = next(stream)[0][3:5]
+    expected = held.copy()
+    addresses = {images.ctypes.data for images, _ in stream}
+    np.testing.assert_array_equal(held, expected)
+    assert len(addresses) < 30
+
+
+def test_a_program_that_abandons_a_pipeline_still_exits(folders):
+    program = f"""
+import numpy as np
+from input_pipeline import batches, crops, sources
+split, part = sources.locate({str(folders)!r}).index(None).train, batches.Part(np.arange(64), 64)
+stream = batches.training_batches(split, crops.RandomCrop(224), part, 0, range(10**6))
+next(stream)
+"""
+    assert "Exception" not in jobs.Task([sys.executable, "-c", program]).expect(seconds=60).err

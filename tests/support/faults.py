@@ -31,7 +31,7 @@ def before(owner, name, action, call=1):
 
 
 def before_batch(number, action, kind="training"):
-    from rn50.commands.datasets import HostBatches
+    from rn50.commands.host_batches import HostBatches
 
     original, count = getattr(HostBatches, kind), itertools.count(1)
 
@@ -45,12 +45,12 @@ def before_batch(number, action, kind="training"):
 
 
 def at(moment, action):
-    from rn50.training import checkpoints, loop
+    from rn50.training import checkpoints, programs
 
     if moment == "start-up":
         before(job.Job, "recipe", action)
     elif moment == "compile":
-        before(loop, "train_step", action)
+        before(programs, "train_step", action)
     elif moment == "evaluation":
         before_batch(1, action, "evaluation")
     elif moment == "write":
@@ -109,6 +109,43 @@ def slow_devices(seconds):
         return lambda: time.sleep(seconds) or advance()
 
     measuring._stepping = slowed
+
+
+def log_compiles_and_await(count):
+    """Holds the run after its first step until that many programs have been compiled ahead."""
+    import jax
+
+    from rn50.training.programs import Programs
+
+    compile_ahead = Programs.compile_ahead
+
+    def awaited(self, step):
+        compile_ahead(self, step)
+        assert len([job.result() for job in self._precompiler._jobs.values()]) == count
+
+    jax.config.update("jax_log_compiles", True)
+    Programs.compile_ahead = awaited
+
+
+def decode_in_processes():
+    """As on a host of many cores, but in one process."""
+    from input_pipeline import decoder_processes, loaders
+
+    started = decoder_processes.Decoders(1)
+    decoder_processes.shared = lambda _: started
+    decoder_processes.CORES_A_PROCESS = loaders._WORTH_PROCESSES = 0
+
+
+def spoil_fused_norm():
+    """Makes it the only speed-up, with the right loss and twice the gradient for its input."""
+    from rn50.models import norm, tuning
+
+    def backward(*arguments):
+        x_grad, *rest = norm._fused_backward(*arguments)
+        return 2 * x_grad, *rest
+
+    norm.fused.defvjp(norm._fused_forward, backward)
+    tuning.CPU = tuning.Tuning(fused_norm=True)
 
 
 def lack_cuda():
@@ -194,16 +231,16 @@ def fill_disk_for_metrics():
 
 def let_replicas_drift():
     """Each device keeps a trace of its own images in one weight."""
-    from rn50.training import loop
+    from rn50.training import programs
 
-    step = loop.train_step
+    step = programs.train_step
 
     def drifting(recipe, state, batch):
         state, metrics = step(recipe, state, batch)
         state.params["head"]["bias"] += 1e-4 * batch.images.mean()
         return state, metrics
 
-    loop.train_step = drifting
+    programs.train_step = drifting
 
 
 def pretend(**facts):

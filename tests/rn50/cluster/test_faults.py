@@ -132,7 +132,7 @@ def test_a_soak_of_kills_never_leaves_a_run_that_cannot_resume(tmp_path):
             resumed += f"Resuming from step {saved}." in tasks[0].out
             assert saved == 0 or f"Resuming from step {saved}." in tasks[0].out
         else:
-            time.sleep(rng.uniform(1, 4))
+            time.sleep(rng.uniform(0.1, 1.5))
         victim = rng.choice(tasks)
         os.killpg(victim.process.pid, signal.SIGKILL)
         for task in tasks:
@@ -277,3 +277,22 @@ def test_a_known_failure_is_one_plain_message(fault, code, message, saved, tmp_p
     assert "Traceback" not in task.err
     assert message in jobs.status(tmp_path)["cause"]
     assert sorted(int(path.name) for path in tmp_path.glob("checkpoints/*")) == saved
+
+
+def test_a_lost_decoder_process_ends_all_and_the_run_resumes_alike_and_leaves_none_behind(
+    folders, reference_of_two, tmp_path
+):
+    flag, workdir = tmp_path / "paused", tmp_path / "run"
+    faults = {1: f"decode_in_processes(); pause('{flag}', 2)"}
+    tasks = jobs.train_together(folders, workdir, faults=faults)
+    jobs.wait_for(flag.exists, *tasks)
+    (decoder,) = tasks[1].worker.children()
+    decoder.kill()
+    flag.unlink()
+    for task in jobs.expect_all(tasks, 75):
+        assert "A process that decodes images was killed by SIGKILL" in task.err
+    assert (jobs.status(workdir)["state"], jobs.status(workdir)["culprit"]) == ("interrupted", 1)
+
+    tasks = jobs.train_together(folders, workdir, faults={1: "decode_in_processes()"})
+    assert_no_orphans(*jobs.expect_all(tasks))
+    jobs.assert_same_run(workdir, reference_of_two)
