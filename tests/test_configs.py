@@ -55,6 +55,7 @@ def test_each_config_runs_with_only_sizes_changed_and_resumes_bit_for_bit(name, 
     sizes |= {"data__train_size": size, "data__eval_size": size, "log_every": 1}
     if config_file.load(name).data.early_sizes:
         sizes["data__early_sizes"] = "(24,)"
+    sizes["target_top1"] = None  # A guess could reach it, on three classes.
     jobs.train(folders, tmp_path / "whole", config=name, **sizes).expect(seconds=800)
     for stop in (2, None):
         jobs.train(folders, tmp_path / "parts", config=name, stop_at_step=stop, **sizes).expect()

@@ -13,11 +13,11 @@ from rn50.training import evaluation
 from rn50.training.bad_images import BadImage, BadImages
 from rn50.training.pace import Pace, supervised
 from rn50.training.profiling import ProfileWindow
+from rn50.training.programs import Programs
 from rn50.training.recipe import Recipe
 from rn50.training.replicas import HostBatch, Packed, Replicas
 from rn50.training.saver import Saver
 from rn50.training.state import Batch
-from rn50.training.step import train_step
 
 
 class Batches(Protocol):
@@ -27,6 +27,9 @@ class Batches(Protocol):
 
     def evaluation(self) -> Iterable[HostBatch]: ...
 
+    def blank(self, size: int | None) -> HostBatch:
+        """Zeros in the form of a training batch of that size, or with None, of an evaluation's."""
+
     def bad_images(self) -> Iterable[BadImage]: ...
 
 
@@ -34,18 +37,16 @@ class Batches(Protocol):
 class Trainer:
     recipe: Recipe
     replicas: Replicas
+    programs: Programs
     batches: Batches
     saver: Saver
     reporter: Reporter
     bad_images: BadImages
     profile: ProfileWindow
     peers: Peers
+    compiles_ahead: bool
 
     def __post_init__(self) -> None:
-        self._train_step = self.replicas.updating(functools.partial(train_step, self.recipe))
-        self._eval_step = self.replicas.reading(
-            functools.partial(evaluation.eval_step, self.recipe)
-        )
         self._evaluated_shapes: set[tuple[int, ...]] = set()
 
     def run(self, state: Packed, start: int) -> int:
@@ -60,8 +61,10 @@ class Trainer:
         step = start
         batches = (b for stage in schedule.stages(start) for b in self.batches.training(*stage))
         for step, batch in enumerate(pace.feed(self.replicas.prefetch(batches)), start + 1):
-            state, metrics = self._train_step(state, batch)
+            state, metrics = self.programs.train_step(state, batch)
             pace.record(step, metrics)
+            if step == start + 1 and self.compiles_ahead:
+                self.programs.compile_ahead(step)
             self.profile.after(step, state)
 
             orders = self.peers.safe_point()
@@ -91,7 +94,7 @@ class Trainer:
         shapes, times = self._evaluated_shapes, self.reporter.times
         with times.spent("evaluating"):
             self.peers.phase("evaluating", on_devices=True)
-            sums_of = functools.partial(self._eval_step, self.replicas.agreed(state))
+            sums_of = functools.partial(self.programs.eval_step, self.replicas.agreed(state))
             record = evaluation.to_record(step, evaluation.add_up(sums_of, batches()))
         self.saver.scores.add(record)
         self.reporter.record_eval(record)

@@ -18,7 +18,10 @@ Agree = Callable[[Array], Array]
 
 
 def build(
-    config: OptimizerConfig, rate: Array | float, agree: Agree = lambda norms: norms
+    config: OptimizerConfig,
+    rate: Array | float,
+    peak_rate: float = 1.0,
+    agree: Agree = lambda norms: norms,
 ) -> optax.GradientTransformation:
     """Built for each step's rate, so that a run has one step count, skipped steps included.
 
@@ -29,11 +32,15 @@ def build(
     # Checkpoints store the state under these names.
     decay = "decay", optax.add_decayed_weights(config.weight_decay, mask)
     scale = "rate", optax.scale(-rate)
-    momentum = "momentum", optax.trace(config.momentum, config.nesterov and config.name == "sgd")
+    nesterov = config.nesterov and config.name in ("sgd", "sgdw")
+    momentum = "momentum", optax.trace(config.momentum, nesterov)
+    # Loshchilov and Hutter's form: it follows the schedule, but not the size of the peak.
+    decoupled = "decay", optax.add_decayed_weights(config.weight_decay / (peak_rate or 1), mask)
     adam = "adam", optax.scale_by_adam(config.momentum, config.beta2, config.epsilon)
     rms = "rms", optax.scale_by_rms(config.beta2, config.epsilon, eps_in_sqrt=False)
     stages = {
         "sgd": (decay, momentum, scale),
+        "sgdw": (momentum, decoupled, scale),
         "lars": (("trust", _trust(_LARS_TRUST, config.weight_decay, agree)), scale, momentum),
         "lamb": (adam, decay, ("trust", _trust(1, 0, agree)), scale),
         "adamw": (adam, decay, scale),

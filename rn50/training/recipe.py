@@ -19,6 +19,12 @@ from rn50.training.loss_scale import LossScale
 from rn50.training.schedule import Schedule
 from rn50.training.state import TrainState, Tree
 
+_CRITERIA: dict[str, Callable[[jax.Array, jax.Array], Any]] = {
+    "cross_entropy": optax.softmax_cross_entropy,
+    "binary_cross_entropy": lambda *pair: optax.sigmoid_binary_cross_entropy(*pair).sum(-1),
+}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -37,7 +43,9 @@ class Recipe:
         schedule = Schedule.from_config(config, train_count)
         model = networks.build(config, classes, tuning)
         rule = sync.build(config, schedule)
-        optimizer = functools.partial(optimizers.build, config.optimizer, agree=rule.agree)
+        optimizer = functools.partial(
+            optimizers.build, config.optimizer, peak_rate=schedule.peak_rate, agree=rule.agree
+        )
         return cls(config, classes, model, optimizer, rule, schedule, jnp.dtype(precision))
 
     def normalize(self, images: jax.Array) -> jax.Array:
@@ -48,7 +56,8 @@ class Recipe:
     def losses(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
         """Each image's training loss. A target gives each class its share of the image."""
         smoothed = optax.smooth_labels(targets, self.config.label_smoothing)
-        return jnp.asarray((self.config.loss or optax.softmax_cross_entropy)(logits, smoothed))
+        loss = self.config.loss or _CRITERIA[self.config.criterion]
+        return jnp.asarray(loss(logits, smoothed))
 
     def except_frozen(self, changed: Tree, unchanged: Tree) -> Tree:
         """Of two trees by layer: the second for the layers in `model.freeze`, else the first."""
@@ -57,7 +66,9 @@ class Recipe:
 
     def initial_state(self, variables: Tree = None) -> TrainState:
         """`variables` take the place of new ones, layer by layer."""
-        return jax.jit(self._initialize)(np.uint32(self.config.seed), variables)
+        # It runs once, and optimising its machine code would take far longer than running it.
+        initialize = jax.jit(self._initialize, compiler_options=_UNOPTIMISED)
+        return initialize(np.uint32(self.config.seed), variables)
 
     @property
     def state_shapes(self) -> TrainState:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 
 from rn50 import files, settings
-from rn50.cluster import host, startup
+from rn50.cluster import host, runtime, startup
 from rn50.cluster.devices import Devices
 from rn50.cluster.outcome import Outcome
 from rn50.cluster.peers import Peers
@@ -25,6 +25,7 @@ from rn50.training.checkpoints import Restored
 from rn50.training.layout import Layout
 from rn50.training.loop import Batches, Trainer
 from rn50.training.profiling import ProfileWindow
+from rn50.training.programs import Programs
 from rn50.training.recipe import Recipe
 from rn50.training.replicas import Replicas
 from rn50.training.run_folder import RunFolder
@@ -172,10 +173,11 @@ class Run:
         profiles = path / "tensorboard" / ("" if peers.is_leader else f"process-{peers.process}")
         profile = ProfileWindow(config.profile, profiles, recipe.schedule.last_step)
         saver = Saver(self.folder.checkpoints, recipe, replicas, peers, about, scores)
-        with contextlib.closing(profile), saver:
-            yield Trainer(
-                recipe, replicas, self.batches, saver, reporter, bad_images, profile, peers
-            )
+        programs = Programs(recipe, replicas, self.batches.blank)
+        ahead = config.compile_ahead and runtime.may_compile_apart(self.devices, peers.count)
+        parts = programs, self.batches, saver, reporter, bad_images, profile, peers
+        with contextlib.closing(profile), saver, contextlib.closing(programs):
+            yield Trainer(recipe, replicas, *parts, compiles_ahead=ahead)
 
     def _write_report(self, state: str, cause: str | None = None) -> None:
         """The supervisor writes the status later. A page that cannot be written is no loss."""

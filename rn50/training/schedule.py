@@ -73,15 +73,27 @@ class Schedule:
         share = jnp.where(finished_steps % ema.every_steps == 0, 1 - ema.decay, 0.0)
         return jnp.where(finished_steps <= self.warmup_steps, 1.0, share)
 
-    def stages(self, start: int) -> Iterator[tuple[range, int]]:
-        """The steps that are left, counted from 0, in runs of one image size."""
+    def stages(self, start: int, whole: bool = False) -> Iterator[tuple[range, int]]:
+        """The steps that are left, counted from 0, in runs of one image size.
+
+        They end where this start stops or, if `whole`, with the schedule.
+        """
         data = self.config.data
         early_steps, early = data.early_fraction * self.total_steps, len(data.early_sizes)
         ends = [round(early_steps * (stage + 1) / early) for stage in range(early)]
-        bounds = itertools.pairwise([0, *ends, self.total_steps])
-        for (first, end), size in zip(bounds, (*data.early_sizes, data.train_size), strict=True):
-            if steps := range(max(first, start), min(end, self.last_step)):
-                yield steps, min(size, data.train_size)
+        sizes = (min(size, data.train_size) for size in (*data.early_sizes, data.train_size))
+        first, last = start, self.total_steps if whole else self.last_step
+        for size, parts in itertools.groupby(
+            zip(sizes, [*ends, self.total_steps], strict=True), key=lambda part: part[0]
+        ):
+            if steps := range(first, min(max(end for _, end in parts), last)):
+                yield steps, size
+                first = steps.stop
+
+    def next_evaluation(self, step: int) -> int:
+        """The first step after this one at which the run evaluates."""
+        every = self.eval_every or self.total_steps
+        return min((step // every + 1) * every, self.total_steps)
 
     def evaluates_at(self, step: int) -> bool:
         return step == self.total_steps or _falls_on(step, self.eval_every)

@@ -14,6 +14,7 @@ from rn50.commands import config_file
 from rn50.config import Config, ModelConfig
 from rn50.errors import InputError
 from rn50.models import pooling, tuning
+from rn50.models.inception import InceptionResNetV2
 from rn50.settings import to_dict
 from rn50.training import evaluation
 from rn50.training.layout import Layout
@@ -71,12 +72,18 @@ def test_augmentation_dropout_and_a_users_loss_give_the_same_update_on_any_devic
     assert_same_update(states(recipe_with(EXAMPLE, **settings), devices=3)[1], accumulated[1])
 
 
-def test_a_users_loss_is_the_one_that_is_minimised():
+def test_a_users_loss_is_the_one_that_the_step_minimises():
     recipe = recipe_with(EXAMPLE, label_smoothing=0)
     logits = np.log([[0.25, 0.75] + [1e-9] * 8])
     assert recipe.losses(logits, np.eye(10)[[0]]) == pytest.approx(
         -(0.75**2) * np.log(0.25), rel=1e-5
     )
+
+    # The mean of class 3's logit has a gradient of 1 for that class's bias, and of 0 for the rest.
+    config = config_file.load(EXAMPLE, jobs.overrides({"batch_size": 16, "group_size": 16}))
+    config.loss = lambda logits, targets: logits[:, 3]
+    _, stepped = states(Recipe.from_config(config, 10, 70, "float32"))
+    np.testing.assert_allclose(stepped.opt_state["momentum"].trace["head"]["bias"], np.eye(10)[3])
 
 
 def test_a_users_module_that_fails_only_in_training_is_refused_at_once():
@@ -164,9 +171,26 @@ def test_flip_averaging_is_the_mean_of_both_views():
     )
 
 
-def test_inception_resnet_v2_has_pytorchs_parameters_and_runs_at_its_least_size():
+def test_inception_resnet_v2_has_pytorchs_parameters():
     config = config_file.load("inception_resnet_v2", jobs.overrides({"data__train_size": 75}))
     assert Recipe.from_config(config, 1000, 1024, "float32").parameter_count == 55_843_464
+
+
+@pytest.mark.slow
+def test_inception_resnet_v2_runs_at_its_least_size_and_is_left_no_pixels_below_it():
+    model, size = InceptionResNetV2(classes=4), InceptionResNetV2.LEAST_SIZE
+    images = RNG.normal(size=(2, size, size, 3)).astype("f4")
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), images, train=False))
+    variables = jax.tree.map(lambda leaf: RNG.uniform(-0.1, 0.1, leaf.shape).astype("f4"), shapes)
+    forward = functools.partial(
+        model.apply, train=True, mutable=True, rngs={"dropout": jax.random.key(0)}
+    )
+    logits, _ = jax.jit(forward)(variables, images)
+    assert np.isfinite(logits).all()
+    assert np.abs(logits[0] - logits[1]).max() > 1e-3
+
+    program = jax.make_jaxpr(forward)(variables, images[:, 1:, 1:])
+    assert any(0 in made.aval.shape for equation in program.eqns for made in equation.outvars)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +203,8 @@ def test_inception_resnet_v2_has_pytorchs_parameters_and_runs_at_its_least_size(
         ),
         (EXAMPLE, {"data__train_size": 4}, "train_size=4 .*too small"),
         (EXAMPLE, {"model__blur_pool": True}, "model.module cannot go with model.blur_pool"),
+        (EXAMPLE, {"criterion": "binary_cross_entropy"}, "loss cannot go with criterion"),
+        (jobs.TINY, {"model__tuning": "fast"}, "must be auto, plain, or some of fused_norm"),
         (EXAMPLE, {"loss": "hinge"}, "set in a config file"),
         (jobs.TINY, {"sync__rule": "easgd", "ema__decay": 0.9}, "easgd cannot go with ema.decay"),
         (

@@ -3,6 +3,7 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,13 +19,11 @@ def test_sizes_ema_repeats_and_mixing_resume_bit_for_bit_and_each_size_compiles_
     settings = {"data__early_sizes": "(8,)", "data__early_fraction": 0.5, "data__repeats": 2}
     settings |= {"ema__decay": 0.5, "augment__mixup_alpha": 0.5, "optimizer__name": "lamb"}
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    jobs.train(folders, whole, env={"JAX_LOG_COMPILES": 1}, **settings).expect()
+    jobs.train(folders, whole, fault="log_compiles_and_await(2)", **settings).expect()
     log = (whole / "logs/process-0.log").read_text()
-    assert re.findall(r"Compiling .*uint8\[1,1,4,4,(\d+),", log) == [
-        "8",
-        "16",
-        "16",
-    ]  # And to evaluate.
+    # The first size, and then on the precompiler's thread the second and the evaluation.
+    assert re.findall(r"Compiling .*uint8\[1,1,4,4,(\d+),", log) == ["8", "16", "16"]
+    assert re.findall("Compiled (.*) ahead", log) == ["the step at 16 px", "the evaluation"]
     for stop in (5, None):
         jobs.train(folders, parts, stop_at_step=stop, **settings).expect()
     jobs.assert_same_run(parts, whole)
@@ -33,6 +32,20 @@ def test_sizes_ema_repeats_and_mixing_resume_bit_for_bit_and_each_size_compiles_
     task = jobs.rn50("eval", f"--weights={whole}:12:ema", f"--data={folders}", "--json").expect()
     assert json.loads(task.out)["loss"] == pytest.approx(last["ema_loss"], abs=1e-6)
     assert abs(last["loss"] - last["ema_loss"]) > 1e-5
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("rule", ["bsp", "easgd"])
+def test_in_two_processes_too_what_was_compiled_ahead_is_what_runs(rule, folders, tmp_path):
+    if jax.__version_info__ >= (0, 11):
+        pytest.skip("processes on CPUs do not compile ahead with this JAX")
+    settings = {"data__early_sizes": "(12,)", "data__early_fraction": 0.5, "sync__rule": rule}
+    settings |= {"config": EXAMPLE, "batch_size": 16, "group_size": 4, "steps": 8, "devices": 1}
+    settings |= {"data__train_size": 16, "data__eval_size": 16, "eval_every_epochs": 0}
+    faults = dict.fromkeys((0, 1), "log_compiles_and_await(2)")
+    jobs.expect_all(jobs.train_together(folders, tmp_path, faults=faults, **settings))
+    log = (tmp_path / "logs/process-1.log").read_text()
+    assert re.findall(r"Compiling .*uint8\[2,1,2,4,(\d+),", log) == ["12", "16", "16"]
 
 
 def test_reaching_the_target_finishes_the_run_for_good(folders, reference, tmp_path):
