@@ -2,17 +2,21 @@
 
 python -m benchmarks.compare input --photos=DIR [--torch_python=PYTHON]
 python -m benchmarks.compare step [--torch_python=PYTHON]
+python -m benchmarks.compare sizes           (the CPU's step at each image size)
 python -m benchmarks.compare compiled        (needs the CUDA wheels, and no GPU)
 """
 
 import argparse
+import itertools
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import inputs
 from benchmarks.harness import Contender, Runner, interleave, show
 from rn50.cluster import allocator, xla_flags
 from rn50.models import tuning
@@ -21,38 +25,48 @@ _CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def compare_input(options: argparse.Namespace) -> None:
+    """One table for each kind of resize, from one run in which all take turns."""
     work = {"folder": str(options.photos.resolve()), "count": options.images}
-    scratch = tempfile.TemporaryDirectory()
-    prepared = work | {"short_side": 256, "scratch": scratch.name}
-    contenders = [
-        Contender("rn50", "benchmarks.inputs:rn50", work),
-        Contender("rn50, prepared at 256 px", "benchmarks.inputs:rn50", prepared),
-        Contender("rn50, antialiased", "benchmarks.inputs:rn50", work | {"antialias": True}),
-        Contender("plain Flax", "benchmarks.inputs:plain_flax", work),
-        *(
-            Contender(
-                f"torchvision, {decoder} decoding",
-                "benchmarks.inputs:torchvision",
-                work | {"decoder": decoder},
-                options.torch_python,
-            )
-            for decoder in ("PIL", "tensor")
-        ),
-        Contender("decoding alone", "benchmarks.inputs:decoding_alone", work),
-        Contender("reader", "benchmarks.inputs:rn50_reader", work | {"count": 8 * options.images}),
-    ]
-    with scratch:
-        results = interleave(contenders, options.rounds)
-    reader = results.pop("reader")
-    show("Images a CPU-second", {k: [t.per_cpu_second for t in v] for k, v in results.items()})
-    show("Images a second", {"rn50's reader alone": [timing.per_second for timing in reader]})
+
+    def of_kind(antialias: bool) -> list[Contender]:
+        kind, own = "antialiased" if antialias else "plain", work | {"antialias": antialias}
+        return [
+            Contender(f"rn50, {kind}", "benchmarks.inputs:rn50", own),
+            Contender(f"tf.data, {kind}", "benchmarks.inputs:plain_tf_data", own),
+            *(
+                Contender(
+                    f"torchvision, {decoder} decoding, {kind}",
+                    "benchmarks.inputs:torchvision",
+                    own | {"decoder": decoder},
+                    options.torch_python,
+                )
+                for decoder in (("tensor", "PIL") if antialias else ("tensor",))
+            ),
+        ]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        shrunk = inputs.prepare(
+            str(work["folder"]), options.images, Path(scratch, "shrunk"), "--short_side=256"
+        )
+        plain, antialiased = of_kind(antialias=False), of_kind(antialias=True)
+        plain += [
+            Contender("decoding alone", "benchmarks.inputs:decoding_alone", work),
+            Contender("rn50, shrunk to 256", "benchmarks.inputs:rn50", work | {"prepared": shrunk}),
+        ]
+        reads = work | {"count": 8 * options.images}
+        reader = Contender("rn50's reader alone", "benchmarks.inputs:rn50_reader", reads)
+        results = interleave([*plain, *antialiased, reader], options.rounds)
+    for table in (plain, antialiased):
+        rows = (row.name for row in table if row.name in results)
+        show("Images a CPU-second", {r: [t.per_cpu_second for t in results[r]] for r in rows})
+    show("Images a second", {reader.name: [t.per_second for t in results[reader.name]]})
 
 
 def compare_step(options: argparse.Namespace) -> None:
     work = {"batch": options.batch, "size": options.size, "steps": 2, "precision": "float32"}
     ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
     contenders = [
-        Contender("rn50", "benchmarks.steps:rn50", work | {"form": "cpu"}, env=ours),
+        Contender("rn50", "benchmarks.steps:rn50", work | {"tuning": str(tuning.CPU)}, env=ours),
         Contender("plain Flax", "benchmarks.steps:plain_flax", work, env=_CPU),
         Contender("torchvision", "benchmarks.steps:torchvision", work, options.torch_python, _CPU),
     ]
@@ -61,10 +75,34 @@ def compare_step(options: argparse.Namespace) -> None:
     show("Images a second", {k: [t.per_second for t in v] for k, v in results.items()})
 
 
+def compare_sizes(options: argparse.Namespace) -> None:
+    """`finetune`'s step. Exits 1 if a size is over 15% slower than a larger one."""
+    work = {"batch": options.batch, "precision": "float32", "network": "resnet18"}
+    work |= {"tuning": str(tuning.CPU)}
+    contenders = [
+        Contender(
+            f"{size} px",
+            "benchmarks.steps:rn50",
+            work | {"size": size, "steps": max(1, 224 // size)},
+            env=_CPU | allocator.HUGE_PAGES,
+        )
+        for size in range(32, 225, 16)
+    ]
+    results = interleave(contenders, options.rounds, lead_in=True)
+    speeds = {name: [timing.per_second for timing in own] for name, own in results.items()}
+    show("Images a second", speeds)
+    medians = {name: statistics.median(own) for name, own in speeds.items()}
+    ratio, small, large = min(
+        (medians[small] / medians[large], small, large)
+        for small, large in itertools.combinations(medians, 2)
+    )
+    print(f"\nThe worst pair: {small} runs at {ratio:.2f}x the speed of {large}.")
+    sys.exit(ratio < 0.85)
+
+
 def compare_compiled(_: argparse.Namespace) -> None:
-    switches = [name for name, is_on in tuning.GPU._asdict().items() if is_on]
     print(f"{'For 4 H100s':<32}{'MB an image':>12}{'kernels':>9}{'all-reduces':>13}{'GB':>7}")
-    for name in ("plain Flax", "rn50", *(f"rn50 without {switch}" for switch in switches)):
+    for name in ("plain Flax", "rn50", *(f"rn50 without {switch}" for switch in tuning.GPU.names)):
         runner = Runner(Contender(name, "benchmarks.compare:compiled", {"name": name}, env=_CPU))
         (moved, kernels, all_reduces, temporary), *_times = runner.ask()
         runner.close()
@@ -103,6 +141,7 @@ def main() -> None:
     comparisons: dict[str, Any] = {
         "input": compare_input,
         "step": compare_step,
+        "sizes": compare_sizes,
         "compiled": compare_compiled,
     }
     parser = argparse.ArgumentParser(

@@ -22,6 +22,7 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from benchmarks.harness import ROOT, show
 from benchmarks.inputs import photo_split
@@ -31,6 +32,7 @@ from input_pipeline.index import Split
 
 _CLASSES = 1000
 _DEADLINE = 1800
+_PIXEL = pictures.encode(Image.new("RGB", (1, 1)), "PNG")
 
 
 def index(options: argparse.Namespace, scratch: Path) -> None:
@@ -48,7 +50,7 @@ def _write_folders(root: Path, per_class: int) -> None:
     for label in range(_CLASSES):
         (folder := root / f"train/n{label:08}").mkdir(parents=True)
         first, *others = (f"{folder}/n{label:08}_{n}.JPEG" for n in range(per_class))
-        Path(first).write_bytes(pictures.BLANK.content)
+        Path(first).write_bytes(_PIXEL)
         for other in others:
             os.link(first, other)
 
@@ -62,7 +64,7 @@ def _write_tar(root: Path, per_class: int) -> None:
     root.mkdir()
     with tarfile.open(fileobj=(inner := io.BytesIO()), mode="w") as archive:
         for number in range(per_class):
-            add(archive, f"n00000000_{number}.JPEG", pictures.BLANK.content)
+            add(archive, f"n00000000_{number}.JPEG", _PIXEL)
     with tarfile.open(root / "ILSVRC2012_img_train.tar", "w") as archive:
         for label in range(_CLASSES):
             add(archive, f"n{label:08}.tar", inner.getvalue())
@@ -82,7 +84,7 @@ def _cost_of_opening(folder: Path) -> tuple[float, int]:
 def resume(options: argparse.Namespace, scratch: Path) -> None:
     from input_pipeline import batches
 
-    (scratch / "image").write_bytes(pictures.BLANK.content)
+    (scratch / "image").write_bytes(_PIXEL)
     split = Split.of_files(scratch, ["image"] * options.examples, 0)
     part, seconds = batches.Part(np.arange(256), 1024), {80: list[float](), 0: []}
     for _ in range(10):

@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 Round = Callable[[], int]
 
 ROOT = Path(__file__).parents[1]
-FAILED = "failed"
+FAILED, OUT_OF_TIME = "failed", "out of time"
+
+_QUIET_TENSORFLOW = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 class Contender(NamedTuple):
@@ -49,15 +51,19 @@ class Runner:
             stdout=subprocess.PIPE,
             bufsize=0,
             cwd=ROOT,
-            env={"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, **contender.env},
+            env={**_QUIET_TENSORFLOW, **os.environ, **contender.env},
         )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def ask(self, seconds: float = 900) -> Any:
         assert self._process.stdin and self._process.stdout  # noqa: PT018
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(b"\n")
         if not select.select([self._process.stdout], [], [], max(seconds, 0))[0]:
-            raise UnavailableError("out of time")
+            raise UnavailableError(OUT_OF_TIME)
         reply = json.loads(self._process.stdout.readline() or json.dumps(FAILED))
         if isinstance(reply, str):
             raise UnavailableError(reply)
@@ -68,8 +74,11 @@ class Runner:
         return Timing(images / wall, images / cpu)
 
     def close(self) -> None:
+        """It does not read to the end of the output, which a compiler's children may hold open."""
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            pipe.close()
 
 
 def interleave(
@@ -100,11 +109,11 @@ def interleave(
 
 
 def show(title: str, results: Mapping[str, Sequence[float]]) -> None:
-    """The last column is the median, over the rounds, of the first row against this one."""
+    """The last column is the first row's median over this row's."""
     leader, leaders = next(iter(results.items()))
     print(f"\n{title:<44}{'median':>10}{'spread':>26}   {leader} is")
     for name, values in results.items():
-        ratio = statistics.median(a / b for a, b in zip(leaders, values, strict=True))
+        ratio = statistics.median(leaders) / statistics.median(values)
         spread = f"{min(values):,.2f} to {max(values):,.2f}"
         print(f"  {name:<42}{statistics.median(values):>10,.2f}{spread:>26}   {ratio:.2f}x")
 

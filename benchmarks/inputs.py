@@ -1,7 +1,11 @@
-"""Contenders for the training input at 224 px. Each builds its pipeline once."""
+"""Contenders for the training input at 224 px. All give batches of uint8 crops."""
 
 import itertools
 import os
+import subprocess
+import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,26 +16,41 @@ from benchmarks.harness import Round
 
 _BATCH = 128
 _SIZE = 224
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CORES = len(os.sched_getaffinity(0))
+_CORES = min(4, len(os.sched_getaffinity(0)))  # With more, rn50 would decode in other processes.
 
 
 def rn50(
-    folder: str, count: int, antialias: bool = False, short_side: int = 0, scratch: str = ""
+    folder: str, count: int, antialias: bool = False, prepared: str = "", cores: int = _CORES
 ) -> Round:
-    """With `short_side`, from what `rn50 prepare` makes of the photos in `scratch`."""
+    """From the photos, or from a folder that `prepare` has made of them."""
     from rn50.commands import main
 
     main.set_environment()  # Before TensorFlow loads, as in a run.
-    from input_pipeline import batches
+    from input_pipeline import batches, sources
     from input_pipeline.crops import RandomCrop
 
-    split, part = photo_split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, _CORES)
-    if short_side:
-        split = _prepared(split, short_side, Path(scratch))
+    split, part = photo_split(folder, count), batches.Part(np.arange(_BATCH), _BATCH, cores)
+    if prepared:
+        split = sources.locate(prepared).index(None).train
     crop = RandomCrop(_SIZE, antialias=antialias, upright=False)
     stream = batches.training_batches(split, crop, part, seed=0, steps=range(2**31))
-    return lambda: sum(len(labels) for _, labels in itertools.islice(stream, count // _BATCH))
+    return lambda: _settled(sum(_BATCH for _ in itertools.islice(stream, count // _BATCH)))
+
+
+def rn50_squares(prepared: str, batch: int, steps: int) -> Round:
+    """The batches that a run hands to its devices, from the decoded squares in that folder."""
+    from rn50.cluster import allocator
+    from rn50.cluster.peers import Peers
+    from rn50.commands import datasets, main
+    from rn50.commands.host_batches import HostBatches
+    from rn50.config import Config, DataConfig
+
+    main.set_environment()
+    allocator.reuse_buffers()
+    config = Config(batch_size=batch, data=DataConfig(path=prepared, decoded_max_size=_SIZE))
+    dataset = datasets.Dataset.for_training(config, datasets.locate(config.data), Peers())
+    stream = HostBatches(dataset, np.arange(batch), _CORES).training(range(2**31), _SIZE)
+    return lambda: _settled(sum(batch for _ in itertools.islice(stream, steps)))
 
 
 def rn50_reader(folder: str, count: int) -> Round:
@@ -65,8 +84,8 @@ def decoding_alone(folder: str, count: int) -> Round:
     return lambda: sum(len(batch) for batch in dataset)
 
 
-def plain_flax(folder: str, count: int) -> Round:
-    """Decodes the crop, resizes bicubically, and normalises to floats on the host."""
+def plain_tf_data(folder: str, count: int, antialias: bool) -> Round:
+    """The usual pipeline of a Flax trainer, made to give the same uint8 crops as the others."""
     import tensorflow as tf
 
     def load(path: Any) -> Any:
@@ -80,15 +99,15 @@ def plain_flax(folder: str, count: int) -> Round:
             use_image_if_no_bounding_boxes=True,
         )
         image = tf.io.decode_and_crop_jpeg(content, tf.concat([corner[:2], extent[:2]], 0), 3)
-        image = tf.image.random_flip_left_right(tf.image.resize(image, [_SIZE] * 2, "bicubic"))
-        return (image - 255 * tf.constant(_MEAN)) / (255 * tf.constant(_STD))
+        image = tf.image.resize(image, [_SIZE] * 2, antialias=antialias)
+        return tf.image.random_flip_left_right(tf.cast(image + 0.5, tf.uint8))
 
     paths = tf.data.Dataset.from_tensor_slices(_paths(folder, count))
     dataset = paths.map(load, tf.data.AUTOTUNE).batch(_BATCH).prefetch(2)
     return lambda: sum(len(batch) for batch in dataset.as_numpy_iterator())
 
 
-def torchvision(folder: str, count: int, decoder: str) -> Round:
+def torchvision(folder: str, count: int, decoder: str, antialias: bool) -> Round:
     """At its best: uint8 batches, and no worker processes to pass them through."""
     import torch
     from PIL import Image
@@ -96,7 +115,8 @@ def torchvision(folder: str, count: int, decoder: str) -> Round:
     from torchvision.transforms import v2
 
     torch.set_num_threads(1)
-    augment = v2.Compose([v2.RandomResizedCrop(_SIZE), v2.RandomHorizontalFlip(), v2.PILToTensor()])
+    crop = v2.RandomResizedCrop(_SIZE, antialias=antialias)
+    augment = v2.Compose([crop, v2.RandomHorizontalFlip(), v2.PILToTensor()])
 
     def collate(paths: list[str]) -> Any:
         if decoder == "PIL":
@@ -107,17 +127,24 @@ def torchvision(folder: str, count: int, decoder: str) -> Round:
     return lambda: sum(len(batch) for batch in loader)
 
 
-def _prepared(split: Any, short_side: int, scratch: Path) -> Any:
-    from input_pipeline import preparing, sources
+def prepare(folder: str, count: int, output: Path, *flags: str) -> str:
+    """Has `rn50 prepare` make `output` from the photos, repeated until there are `count`."""
+    with tempfile.TemporaryDirectory() as links:
+        for number, path in enumerate(_paths(folder, count)):
+            (link := Path(links, f"{number % 2}/{number}.jpg")).parent.mkdir(exist_ok=True)
+            link.symlink_to(path)
+        command = [sys.executable, "-m", "rn50", "prepare", f"--data={links}", f"--output={output}"]
+        subprocess.run([*command, *flags], check=True, stdout=subprocess.DEVNULL, timeout=3600)
+    return str(output)
 
-    for number in range(len(split)):
-        (link := scratch / f"photos/{number % 2}/{number}.jpg").parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        link.symlink_to(split.name(number))
-    source = sources.locate(str(scratch / "photos"))
-    preparing.prepare(source, scratch / "prepared", preparing.Shrink(short_side), _CORES)
-    return sources.locate(str(scratch / "prepared")).index(None).train
+
+def _settled(images: int) -> int:
+    """Waits until a pipeline has prefetched all that it will, which belongs to this round."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return images
 
 
 def _paths(folder: str, count: int) -> list[str]:

@@ -4,6 +4,7 @@ python -m benchmarks.overheads dispatch    host time to launch a step, in two pr
 python -m benchmarks.overheads loop        the whole loop on synthetic data, against the bare step
 python -m benchmarks.overheads host        the whole loop around a step that computes nothing
 python -m benchmarks.overheads restart --data=DIR     time to the first step, against a cold start
+python -m benchmarks.overheads resize --data=DIR      the stall at a change of size, and of source
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, Contender, Runner, show
 from rn50.cluster import allocator
+from rn50.models import tuning
 
 _DEADLINE = 900
 
@@ -82,7 +84,7 @@ def _dispatch(address: str, process: int) -> None:
 def loop(options: argparse.Namespace) -> None:
     steps, every = 32, 8
     work = {"batch": options.batch, "size": options.size, "steps": steps - every}
-    work |= {"precision": "float32", "form": "cpu"}
+    work |= {"precision": "float32", "tuning": str(tuning.CPU)}
     bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)
     speeds: dict[str, list[float]] = {"the whole loop": [], "the bare step": []}
     with contextlib.closing(Runner(bare)) as runner:
@@ -127,6 +129,33 @@ def restart(options: argparse.Namespace) -> None:
     show("Seconds to the end of the first step", seconds)
 
 
+def resize(options: argparse.Namespace) -> None:
+    """With an empty compile cache. The first size lasts long enough to compile the second."""
+    change, around, steady = 200, 4, 12
+    first = options.size * 3 // 4
+    settings = {"steps": 2 * change, "stop_at_step": change + 2 * around + steady, "log_every": 1}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    flags += [f"--config.data.early_sizes=({first},)", f"--config.data.decoded_max_size={first}"]
+    flags += ["--config.data.early_fraction=0.5", "--config.eval_every_epochs=0"]
+    stalls: dict[str, list[float]] = {"compiling ahead": [], "compiling at the change": []}
+    totals: dict[str, list[float]] = {name: [] for name in stalls}
+    for _, (name, ahead) in itertools.product(
+        range(options.rounds), zip(stalls, (True, False), strict=True)
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["RN50_CACHE"] = f"{folder}/cache"
+            own = *flags, f"--config.compile_ahead={ahead}", "--config.optimizer.learning_rate=0"
+            with _training(options, options.data, f"{folder}/run", *own) as run:
+                ends = [0.0, *(time.perf_counter() for _ in _step_lines(run))]
+        # Lines come a few steps late, so a span around the change is set against steady steps.
+        before, after = change - around, change + around
+        usual = (ends[before] - ends[before - steady] + ends[after + steady] - ends[after]) / steady
+        stalls[name].append(ends[after] - ends[before] - around * usual)
+        totals[name].append(ends[-1] - ends[1])
+    show("Seconds lost at the change", stalls)
+    show("Seconds from the first step to the last", totals)
+
+
 def _training(
     options: argparse.Namespace, data: str, folder: str, *flags: str, config: str = "rn50_1gpu"
 ) -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
@@ -153,7 +182,13 @@ def _running(*arguments: str) -> Iterator[subprocess.Popen[str]]:
 
 
 def main() -> None:
-    measures = {"dispatch": dispatch, "loop": loop, "host": host, "restart": restart}
+    measures = {
+        "dispatch": dispatch,
+        "loop": loop,
+        "host": host,
+        "restart": restart,
+        "resize": resize,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

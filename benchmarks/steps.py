@@ -1,7 +1,9 @@
-"""Contenders for one ResNet-50 training step on one device. Each imports only what it needs."""
+"""Contenders for one training step on one device. Each imports only what it needs."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import runpy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,29 +11,64 @@ import numpy as np
 from benchmarks.harness import Round
 
 
-def rn50(batch: int, size: int, steps: int, precision: str, form: str, without: str = "") -> Round:
-    """`form` is the platform whose tuning to take, and `without` a part of it to switch off."""
+def rn50(
+    batch: int,
+    size: int,
+    steps: int,
+    precision: str,
+    tuning: str,
+    network: str = "resnet50",
+    recipe: str | None = None,
+    decoded_side: int = 0,
+) -> Round:
+    """`tuning` is a value of `model.tuning`, and `recipe` a bundled config to take for the default.
+
+    With `decoded_side`, every step's batch is sent from the host as squares, and cropped.
+    """
+    import jax
+
     from rn50.cluster import allocator
 
     allocator.reuse_buffers()
-    step, state, on_device, _ = _rn50_step(batch, size, precision, form, without)
-    return _jax_round(step, state, on_device, steps, batch)
+    config = _config(batch, size, tuning, recipe)
+    config.model.name = network
+    step, state, replicas = _rn50_step(config, precision)
+    on_host = _host_batch(config, decoded_side)
+    batches = replicas.prefetch(itertools.repeat(on_host))
+    if not decoded_side:
+        batches = itertools.repeat(jax.block_until_ready(next(batches)))
+    return _jax_round(step, state, batches, steps, batch)
 
 
-def rn50_gradients(batch: int, size: int) -> Callable[[], dict[str, float]]:
-    """The GPU's step in bfloat16, against the plain one in float32."""
+def rn50_crop(batch: int, size: int, steps: int) -> Round:
+    """Only the cropping of squares of 256 px that are on the device already."""
     import jax
 
-    def first_step(precision: str, form: str) -> tuple[float, list[np.ndarray]]:
-        step, state, on_device, replicas = _rn50_step(batch, size, precision, form, started=True)
-        state, metrics = step(state, on_device)
+    from rn50.training.cropping import cropped
+
+    on_device = jax.device_put(_host_batch(_config(batch, size, "auto", "mosaic"), 256))
+    return _jax_round(
+        lambda _, on: (cropped(on), None), None, itertools.repeat(on_device), steps, batch
+    )
+
+
+def rn50_gradients(batch: int, size: int, precision: str) -> Callable[[], dict[str, float]]:
+    """The GPU's step in that precision, against the plain one in float32."""
+    import jax
+
+    from rn50.models import tuning
+
+    def first_step(precision: str, chosen: tuning.Tuning) -> tuple[float, list[np.ndarray]]:
+        config = _config(batch, size, str(chosen))
+        step, state, replicas = _rn50_step(config, precision, started=True)
+        state, metrics = step(state, next(replicas.prefetch([_host_batch(config)])))
         velocity = replicas.get(state).opt_state["momentum"]  # After one step, it is the gradient.
         return float(metrics.loss), jax.tree.leaves(velocity)
 
     def compare() -> dict[str, float]:
         with jax.default_matmul_precision("highest"):
-            exact_loss, exact = first_step("float32", "plain")
-        loss, gradient = first_step("bfloat16", "gpu")
+            exact_loss, exact = first_step("float32", tuning.PLAIN)
+        loss, gradient = first_step(precision, tuning.GPU)
         return {"loss_error": abs(loss - exact_loss), **gradient_errors(gradient, exact)}
 
     return compare
@@ -55,7 +92,8 @@ def plain_flax(batch: int, size: int, steps: int, precision: str) -> Round:
     images, labels = _noise(batch, size)
     on_device = jax.device_put((((images - 127.5) / 64).astype(precision)[None], labels[None]))
     step = jax.pmap(plain_flax.train_step, plain_flax.AXIS, in_axes=(None, 0), out_axes=None)
-    return _jax_round(step, jax.jit(plain_flax.initial_state)(), on_device, steps, batch)
+    state = jax.jit(plain_flax.initial_state)()
+    return _jax_round(step, state, itertools.repeat(on_device), steps, batch)
 
 
 def torchvision(
@@ -76,7 +114,7 @@ def torchvision(
     def one_round() -> int:
         for _ in range(steps):
             optimizer.zero_grad()
-            with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            with torch.autocast(device, getattr(torch, precision), enabled=precision != "float32"):
                 loss = torch.nn.functional.cross_entropy(forward(images), labels.long())
             loss.backward()
             optimizer.step()
@@ -86,43 +124,62 @@ def torchvision(
     return one_round
 
 
-def _rn50_step(
-    batch: int, size: int, precision: str, form: str, without: str = "", started: bool = False
-) -> tuple[Any, Any, Any, Any]:
+def _config(batch: int, size: int, tuning: str, recipe: str | None = None) -> Any:
+    from rn50 import paths
+    from rn50.config import Config
+
+    config = Config()
+    if recipe:  # Not by `config_file`, which needs ml_collections.
+        config = runpy.run_path(str(paths.bundled_configs()[recipe]))["get_config"]()
+    config.batch_size, config.group_size = batch, min(batch, config.group_size)
+    config.data.train_size, config.model.tuning = size, tuning
+    return config
+
+
+def _rn50_step(config: Any, precision: str, started: bool = False) -> tuple[Any, Any, Any]:
     """In a network that has `started`, no block is the identity, so every layer has a gradient."""
     import jax
 
-    from rn50.config import Config
     from rn50.models import tuning
+    from rn50.training.loss_scale import LossScale
     from rn50.training.recipe import Recipe
     from rn50.training.replicas import Replicas
     from rn50.training.step import train_step
 
-    config = Config(batch_size=batch, group_size=min(batch, 32))
-    config.data.train_size = size
-    chosen = tuning.PLAIN if form == "plain" else tuning.for_platform(form)
-    chosen = chosen._replace(**{without: False} if without else {})
+    chosen = tuning.choose(config.model.tuning, jax.default_backend())
     recipe = Recipe.from_config(config, 1000, 1_281_167, precision, chosen)
     replicas = Replicas(recipe.state_shapes, jax.devices()[:1])
     state = recipe.initial_state()
     if started:
+        # The first scale may overflow in float16, which skips the step.
+        state = state._replace(
+            loss_scale=LossScale.initial()._replace(factor=jax.numpy.float32(512))
+        )
         for block in state.params.values():
             if "conv3" in block:
                 block["conv3"]["scale"] += 0.05
-    slots = np.arange(batch).reshape(1, 1, -1, config.group_size)
-    images, labels = _noise(batch, size)
-    on_device = next(replicas.prefetch([(images[slots], labels[slots])]))
-    step = replicas.updating(functools.partial(train_step, recipe))
-    return step, replicas.put(state), on_device, replicas
+    return replicas.updating(functools.partial(train_step, recipe)), replicas.put(state), replicas
 
 
-def _jax_round(step: Any, state: Any, on_device: Any, steps: int, batch: int) -> Round:
+def _host_batch(config: Any, decoded_side: int = 0) -> Any:
+    from rn50.training.cropping import Uncropped
+
+    slots, data = np.arange(config.batch_size).reshape(1, 1, -1, config.group_size), config.data
+    images, labels = (a[slots] for a in _noise(slots.size, decoded_side or data.train_size))
+    if not decoded_side:
+        return images, labels
+    boxes = np.random.default_rng(0).uniform(0.3, 0.5, (*slots.shape, 4)) * decoded_side
+    flips = labels % 2 == 0
+    return Uncropped(images, boxes.astype("f4"), flips, labels, data.train_size, data.antialias)
+
+
+def _jax_round(step: Any, state: Any, batches: Iterator[Any], steps: int, batch: int) -> Round:
     import jax
 
     def one_round() -> int:
         nonlocal state
         for _ in range(steps):
-            state, _ = step(state, on_device)
+            state, _ = step(state, next(batches))
         jax.block_until_ready(state)
         return steps * batch
 

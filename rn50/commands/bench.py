@@ -1,6 +1,7 @@
 """Measures the input, the step and the all-reduce here, and names the bottleneck.
 
 rn50 bench --config=rn50_4gpu [--config.data.path=synthetic] [--json]
+rn50 bench --config=mosaic --config.data.path=synthetic --tune
 srun --ntasks-per-node=1 rn50 bench --config=rn50_8gpu --config.data.path=synthetic --accept
 """
 
@@ -15,7 +16,7 @@ from rn50.cluster.outcome import Outcome
 from rn50.cluster.peers import Peers
 from rn50.cluster.supervisor import supervise
 from rn50.commands.options import Options
-from rn50.errors import RunError
+from rn50.errors import InputError, RunError
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +35,12 @@ def main(arguments: Sequence[str]) -> None:
         "accept", "Also scales from 1 device, and times each. Exits 1 on an outlier or a bad link."
     )
     options.number("tolerance", "An outlier is this many percent under the median (10).", 10)
+    options.switch("tune", "Times the speed-ups instead, and prints the best model.tuning.")
     options.switch("json", "Prints the results as JSON, and nothing else.")
     options.add_launch_flags()
-    options.parse(arguments)
+    values = options.parse(arguments)
+    if values.tune and values.accept:
+        raise InputError("--tune cannot go with --accept. Run one, and then the other.")
     supervise(functools.partial(_bench, options), options.launch())
 
 
@@ -47,8 +51,11 @@ def _bench(options: Options, peers: Peers) -> Outcome:
     job = jobs.Job.assemble(jobs.begin(options, peers, values.json), peers)
 
     from rn50.cluster import probe, startup
+    from rn50.commands import tune
     from rn50.training.measuring import Stopwatch
 
+    if values.tune:  # The step is the same, but its gradient is then calm enough to be compared.
+        job.config.model.zero_init_residual = True
     recipe, layout = job.recipe(), job.layout
     _log.info(f"Measuring {job.config.model.name} on {job.devices.describe(peers.count)}.")
     devices, trial = startup.connect(job.devices, job.config.network, recipe.parameter_count, peers)
@@ -56,6 +63,10 @@ def _bench(options: Options, peers: Peers) -> Outcome:
     if warning and peers.is_leader:
         _log.warning(warning)
     stopwatch = Stopwatch(recipe, job.batches, devices, peers, values.seconds)
+    if values.tune:
+        tune.run(job, stopwatch, peers, values.json)
+        peers.barrier("reported")
+        return Outcome("finished")
 
     def slowest(seconds: float) -> float:
         return max(peers.gather("seconds", seconds))

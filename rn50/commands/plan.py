@@ -1,6 +1,6 @@
 """Compiles a config's real step for a GPU, on a machine that needs none.
 
-rn50 plan --config=rn50_4gpu --gpu=h100 [--config.devices=N] [--hosts=N] [--json]
+rn50 plan --config=rn50_4gpu --gpu=h100 [--config.devices=N] [--hosts=N] [--cores=N] [--json]
 """
 
 import functools
@@ -22,11 +22,15 @@ from rn50.planning.cards import CARDS
 
 _log = logging.getLogger(__name__)
 
+_CORES_A_GPU = 16
+_IMAGENET_VALIDATION, _USUAL_SIDE = 50_000, 256
+
 
 def main(arguments: Sequence[str]) -> None:
     options = Options(__doc__)
     options.text("gpu", "NAME", f"The card: {', '.join(CARDS)}. By default, h100.", "h100")
     options.number("hosts", "How many hosts, each with the config's devices.", 1, least=1)
+    options.number("cores", f"Each host's CPU cores. By default, {_CORES_A_GPU} a GPU.", least=1)
     options.switch("json", "Prints the plan as JSON, and nothing else.")
     values = options.parse(arguments)
     if values.gpu.lower() not in CARDS:
@@ -52,6 +56,9 @@ def _plan(options: Options, peers: Peers) -> Outcome:
         dataset = datasets.Dataset(config, None)
         _log.info(f"{str(error).splitlines()[0]}\nThe plan takes ImageNet's sizes instead.")
     data = dataset.describe()
+    if dataset.index is None:
+        side = _USUAL_SIDE if config.data.decoded_max_size else None
+        data |= {"validation": _IMAGENET_VALIDATION, "decoded_side": side}
 
     from rn50.cluster import runtime
     from rn50.models import tuning
@@ -61,10 +68,12 @@ def _plan(options: Options, peers: Peers) -> Outcome:
     precision = config.precision.replace("auto", best_precision(card.capability[0]))
     xla_flags.set_gpu_defaults(os.environ)
     runtime.start(Devices("cpu", (0,), card.title, precision), cached=False)
-    recipe = Recipe.from_config(config, len(data["classes"]), data["train"], precision, tuning.GPU)
+    chosen = tuning.choose(config.model.tuning, "gpu")
+    recipe = Recipe.from_config(config, len(data["classes"]), data["train"], precision, chosen)
     peers.phase("compiling", compiling=True)
     _log.info(f"Compiling {config.model.name} for {layout.devices} x {card.title}.")
-    result = plan.make(card, recipe, layout)
+    cores = values.cores or _CORES_A_GPU * layout.local_devices
+    result = plan.make(card, recipe, layout, cores, data)
     print(json.dumps(result) if values.json else _describe(result))
     return Outcome("finished")
 
@@ -78,11 +87,20 @@ def _describe(plan: files.Json) -> str:
         f"{plan['usable_memory_bytes'] / 1e9:.1f} GB usable. {verdict}",
         f"  Bytes moved   {plan['bytes_per_image'] / 1e6:,.1f} MB an image",
         f"  Kernels       {plan['kernels']:,}, of which {plan['all_reduces']} are all-reduces",
-        "\nEstimated, not measured",
-        f"  Speed         {guess['images_per_second']:,.0f} images/s",
-        f"  Whole run     {guess['hours']:,.1f} hours",
-        f"  Input needs   {guess['input_cores']} CPU cores in all",
-        "  Scaling, at the same batch for each GPU:",
+        f"\nEstimated, not measured, with {guess['cores']} cores on each host",
+        f"  {'Size':>6}  {'From':<10}{'Steps':>8}{'GPU images/s':>14}{'Input images/s':>16}"
+        f"  {'Limit':<6}{'Minutes':>8}",
+        *(
+            f"  {row['size']:>3} px  {row['source']:<10}{row['steps']:>8,}"
+            f"{row['gpu_images_per_second']:>14,.0f}{row['input_images_per_second']:>16,.0f}"
+            f"  {row['limit'].replace('gpu', 'GPU'):<6}{row['minutes']:>8,.1f}"
+            for row in guess["stages"]
+        ),
+        f"  {'Waiting for compiling':<64}{guess['compiling_minutes']:>8,.1f}",
+        f"  {'Evaluating':<64}{guess['evaluating_minutes']:>8,.1f}",
+        f"  {'Whole run':<64}{guess['minutes']:>8,.1f}",
+        f"  Input needs   {guess['input_cores']} CPU cores in all, never to be the limit",
+        "  Scaling, at the last size and the same batch for each GPU:",
         *(
             f"  {row['devices']:>8,} GPUs {row['images_per_second']:>12,.0f} images/s "
             f"{row['efficiency']:>6.1%}"

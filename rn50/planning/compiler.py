@@ -36,9 +36,9 @@ class Compiled(NamedTuple):
         return sum(kernel.runs for kernel in self.kernels if kind in (None, kernel.kind))
 
 
-def compile_step(card: Card, recipe: Recipe, layout: Layout) -> Compiled:
-    """The very step that training runs."""
-    slots, size = layout.slots(0).shape[1:], recipe.config.data.train_size
+def compile_step(card: Card, recipe: Recipe, layout: Layout, size: int | None = None) -> Compiled:
+    """The very step that training runs, at that size or else at the last."""
+    slots, size = layout.slots(0).shape[1:], size or recipe.config.data.train_size
     images = jax.ShapeDtypeStruct((*slots, size, size, 3), np.uint8)
     batch: Tree = Batch(images, jax.ShapeDtypeStruct(slots, np.int32))  # type: ignore[arg-type]
     packing = Packing(device_shapes(recipe, layout.devices))

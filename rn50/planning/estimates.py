@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rn50.planning.cards import Card
+from rn50.planning.cards import CARDS, Card
 
 _BANDWIDTH_SHARE = 0.6
 _ARITHMETIC_SHARE = 0.5
@@ -13,7 +13,14 @@ _HOP_SECONDS = 10e-6
 _CARDS_PER_HOST = 8
 _HIDING_SHARE = 0.15  # Of a pass. It is where XLA starts the first all-reduce for 4 H100s.
 _LAST_BUCKET = 0.05
-_IMAGES_PER_CORE = 500
+# Images a second from a core, rounded down from `docs/performance.md`. For squares it is then
+# lowered by a third, for the copy that sends them to a GPU.
+_PLAIN_PER_CORE, _ANTIALIASED_PER_CORE, _SQUARES_PER_CORE = 550, 450, 8000
+
+VALIDATION_IMAGES_PER_CORE = 200
+COMPILE_SECONDS = 90
+FORWARD_SPEED_UP = 3  # Of evaluating against training, and of compiling for it.
+CROP_BYTES_PER_PIXEL = 45  # Of a square.
 
 ASSUMPTIONS = (
     f"Kernels reach {_BANDWIDTH_SHARE:.0%} of the memory bandwidth or {_ARITHMETIC_SHARE:.0%} of "
@@ -23,8 +30,13 @@ ASSUMPTIONS = (
     f"The all-reduce runs under the last {_HIDING_SHARE:.0%} of a pass, but for its last bucket. "
     "No card or host is slower than the rest.",
     "What EASGD and GoSGD send now and then is spread over all steps.",
-    f"A core decodes {_IMAGES_PER_CORE} ImageNet photos a second, and the input keeps up.",
-    "Evaluating, saving and compiling are left out.",
+    f"A core gives {_PLAIN_PER_CORE} ImageNet photos a second, {_ANTIALIASED_PER_CORE} "
+    f"antialiased, {VALIDATION_IMAGES_PER_CORE} for evaluation, or {_SQUARES_PER_CORE:,} decoded "
+    "squares. Each GPU has its own process, and the storage keeps up.",
+    "The smallest and the largest size are compiled. Work at any other is linear in its pixels.",
+    f"A size takes {COMPILE_SECONDS} s to compile, with no cache. Evaluating is "
+    f"{FORWARD_SPEED_UP} times as fast as training, and so is compiling for it.",
+    "The run goes to the end of its schedule. Starting and saving are left out.",
 )
 
 
@@ -60,5 +72,14 @@ def images_per_second(work: Work, card: Card, devices: int) -> float:
     return devices * work.images / (computing + waiting)
 
 
-def cores_for_input(speed: float) -> int:
-    return math.ceil(speed / _IMAGES_PER_CORE)
+def images_per_core(from_squares: bool, antialias: bool) -> int:
+    """The training images that one of the host's cores supplies in a second."""
+    if from_squares:
+        return _SQUARES_PER_CORE
+    return _ANTIALIASED_PER_CORE if antialias else _PLAIN_PER_CORE
+
+
+def rough_h100_speed(size: int) -> float:
+    """ResNet-50's images a second on one H100, from its compiled step at 224 px and no other."""
+    moved = round(256 * 312e6 * (size / 224) ** 2)
+    return images_per_second(Work(256, 1, moved, 0, True, 1100, 0, 0), CARDS["h100"], 1)

@@ -8,7 +8,7 @@ import jax
 from rn50 import files
 from rn50.cluster import xla_flags
 from rn50.models import tuning
-from rn50.planning import compiler, estimates
+from rn50.planning import compiler, estimates, timeline
 from rn50.planning.cards import Card
 from rn50.training import networks
 from rn50.training.layout import Layout
@@ -19,10 +19,15 @@ _SCALES = (1, 2, 4, 8, 16, 64, 256, 1024)
 _WORKSPACE_BYTES = 2**30  # An allowance for cuDNN, whose choices only a real card settles.
 
 
-def make(card: Card, recipe: Recipe, layout: Layout) -> files.Json:
+def make(card: Card, recipe: Recipe, layout: Layout, cores: int, data: files.Json) -> files.Json:
+    """For hosts with that many `cores` each, and a dataset that `data` describes."""
+    schedule, last_size = recipe.schedule, recipe.config.data.train_size
     compiled = compiler.compile_step(card, recipe, layout)
-    batch_bytes = layout.device_batch_size * recipe.config.data.train_size**2 * 3
+    batch_bytes = layout.device_batch_size * last_size**2 * 3
     peak = compiled.peak_bytes + (BATCHES_IN_FLIGHT + 1) * batch_bytes
+    if side := data["decoded_side"]:  # The squares on their way, and the cropping of one pass.
+        squares = BATCHES_IN_FLIGHT * 3 + estimates.CROP_BYTES_PER_PIXEL / 2 / layout.passes
+        peak += round(layout.device_batch_size * side**2 * squares)
     usable = int(xla_flags.MEMORY_FRACTION * card.memory_bytes)
     work = estimates.Work(
         images=layout.batch_size / layout.devices,
@@ -34,12 +39,28 @@ def make(card: Card, recipe: Recipe, layout: Layout) -> files.Json:
         all_reduces=compiled.launches("all-reduce"),
         gradient_bytes=4 * recipe.parameter_count,
     )
+    bytes_per_pixel = work.bytes_moved / last_size**2
+    if (least := min(size for _, size in schedule.stages(0, whole=True))) < last_size:
+        saved = work.bytes_moved - compiler.compile_step(card, recipe, layout, least).bytes_moved
+        bytes_per_pixel = saved / (last_size**2 - least**2)
 
-    def speed_on(devices: int) -> float:
-        sent = round(work.gradient_bytes * recipe.rule.traffic(devices))
-        return estimates.images_per_second(work._replace(gradient_bytes=sent), card, devices)
+    def speed_on(devices: int, size: int = last_size, crops: bool = False) -> float:
+        moved = work.bytes_moved + bytes_per_pixel * (size**2 - last_size**2)
+        if crops:
+            moved += work.images * estimates.CROP_BYTES_PER_PIXEL * data["decoded_side"] ** 2
+        own = work._replace(
+            bytes_moved=round(moved),
+            flops=work.flops * (size / last_size) ** 2,
+            gradient_bytes=round(work.gradient_bytes * recipe.rule.traffic(devices)),
+        )
+        return estimates.images_per_second(own, card, devices)
 
-    speed = speed_on(layout.devices)
+    setting = timeline.Setting(
+        layout.processes, cores, data["validation"], bool(data["decoded_side"])
+    )
+    run = timeline.estimate(schedule, setting, functools.partial(speed_on, layout.devices))
+    speeds = ((s["steps"], s["gpu_images_per_second"]) for s in run["stages"])
+    stepping = sum(steps * layout.batch_size / speed for steps, speed in speeds)
     return {
         "gpu": card.title,
         "devices": layout.devices,
@@ -52,10 +73,12 @@ def make(card: Card, recipe: Recipe, layout: Layout) -> files.Json:
         "bytes_per_image": math.ceil(compiled.bytes_moved / work.images),
         "kernels": work.kernels,
         "all_reduces": work.all_reduces,
+        "minutes": run["minutes"],  # The estimate's headline.
         "estimates": {
-            "images_per_second": speed,
-            "hours": recipe.schedule.total_steps * layout.batch_size / speed / 3600,
-            "input_cores": estimates.cores_for_input(speed),
+            **run,
+            "images_per_second": speed_on(layout.devices),
+            "hours": stepping / 3600,  # Of the steps alone, if the input keeps up.
+            "input_cores": max(stage["input_cores"] for stage in run["stages"]),
             "scaling": [
                 {
                     "devices": devices,

@@ -1,12 +1,15 @@
 """Times the parts of training on the hardware at hand, for `rn50 bench`."""
 
+import copy
 import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -14,12 +17,13 @@ from rn50.cluster.peers import Peers
 from rn50.training.loop import Batches
 from rn50.training.recipe import Recipe
 from rn50.training.reduction import AXIS
-from rn50.training.replicas import HostBatch, Packing, mapped_over
+from rn50.training.replicas import Packing, mapped_over
 from rn50.training.state import Batch, Tree
 from rn50.training.step import train_step
 from rn50.training.workers import replicas_for
 
 _WARM_UP_STEPS = 4  # Enough to compile, and to use up what was prefetched meanwhile.
+_SAFE_LOSS_SCALE = 512  # At its usual first one, float16 may overflow and skip the step.
 _ROUNDS = 3
 _ENDLESS = 2**31
 
@@ -45,17 +49,42 @@ class Stopwatch:
         self._mapped = self._replicas.updating(self._step)
         peers.phase("preparing the weights", compiling=True)
         self._initial = jax.device_get(recipe.initial_state())
-        self._first: HostBatch = next(iter(self._batches(range(1))))
+        self._first = jax.device_get(next(self._replicas.prefetch(self._batches(range(1)))))
+
+    def with_recipe(self, recipe: Recipe) -> Self:
+        """For another form of the same step, from the same weights and the same batch."""
+        other = copy.copy(self)
+        other._step = functools.partial(train_step, recipe)
+        other._mapped = self._replicas.updating(other._step)
+        return other
+
+    def first_step(self) -> tuple[float, np.ndarray]:
+        """The loss of one step, and the optimizer's state after it, which holds the gradient.
+
+        A block that starts as the identity is first opened a little, or its layers would get none.
+        """
+        self._peers.phase("measuring", on_devices=True, compiling=True)
+        params = jax.tree.map_with_path(
+            lambda path, leaf: leaf + 0.05 * (path[-1].key == "scale" and not leaf.any()),
+            self._initial.params,
+        )
+        scale = self._initial.loss_scale._replace(factor=jnp.float32(_SAFE_LOSS_SCALE))
+        first = self._initial._replace(params=params, loss_scale=scale)
+        packed = self._replicas.put(first if self._peers.is_leader else None)
+        packed, metrics = self._mapped(packed, next(self._repeated()))
+        kept = jax.tree.leaves(self._replicas.get(self._replicas.agreed(packed)).opt_state)
+        return float(metrics.loss), np.concatenate([leaf.ravel() for leaf in kept if leaf.ndim])
 
     def input_alone(self) -> float:
         stream = iter(self._batches(range(_ENDLESS)))
-        return self._time(lambda: next(stream)[1], self._seconds)
+        return self._time(lambda: jax.tree.leaves(next(stream))[-1], self._seconds)
 
     def step_alone(self) -> float:
-        return self._whole_job(itertools.repeat(next(self._replicas.prefetch([self._first]))))
+        return self._time(self._job_steps(self._repeated()), self._seconds)
 
     def together(self) -> float:
-        return self._whole_job(self._replicas.prefetch(self._batches(range(_ENDLESS))))
+        batches = self._replicas.prefetch(self._batches(range(_ENDLESS)))
+        return self._time(self._job_steps(batches), self._seconds)
 
     def on_first(self, count: int) -> float:
         """With only that many of this process's devices, and no other process."""
@@ -68,9 +97,13 @@ class Stopwatch:
         rounds = [[self._time(step, each) for step in steps] for _ in range(_ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
-    def _whole_job(self, batches: Iterable[Batch]) -> float:
+    def _repeated(self) -> Iterator[Batch]:
+        return itertools.repeat(next(self._replicas.prefetch([self._first])))
+
+    def _job_steps(self, batches: Iterator[Batch]) -> Callable[[], Tree]:
+        """Each call takes one step of the whole job."""
         state = self._replicas.put(self._initial if self._peers.is_leader else None)
-        return self._time(_stepping(self._mapped, state, iter(batches)), self._seconds)
+        return _stepping(self._mapped, state, batches)
 
     def _apart(self, devices: Sequence[jax.Device]) -> Callable[[], Tree]:
         mesh = Mesh(np.array(devices), (AXIS,))

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_check, steps
+from rn50.cluster.peers import Peers
 from rn50.commands import bench
+from rn50.models import tuning
+from rn50.training import tuner
 from tests.support import jobs
 
 TINY = f"--config={jobs.TINY}", "--config.data.path=synthetic"
@@ -35,6 +38,52 @@ def test_bench_names_a_slow_input():
     result = json.loads(task.expect().out)
     assert result["bottleneck"] == "input"
     assert result["seconds_per_step"]["together"] > 0.25
+
+
+def test_tuning_keeps_only_what_is_both_faster_and_right():
+    class Form:
+        """`folded_norm` is slow. `winograd` has a wrong gradient, and `pool_first` a wrong loss."""
+
+        def __init__(self, chosen):
+            self.chosen = chosen
+
+        def first_step(self):
+            return 2.0 + self.chosen.pool_first, np.array([1.0, self.chosen.winograd])
+
+        def step_alone(self):
+            return (
+                9.0
+                - 2 * self.chosen.fused_norm
+                + self.chosen.folded_norm
+                - 5 * self.chosen.winograd
+            )
+
+    def kept(usual):
+        trials = tuner.search(tuning.choose(usual, "gpu"), Form, "bfloat16", Peers())
+        return [str(trial.tuning) for trial in trials if trial.is_kept]
+
+    assert kept("fused_norm,folded_norm") == ["plain", "fused_norm,folded_norm", "fused_norm"]
+    assert kept("fused_norm,folded_norm,winograd") == ["plain", "fused_norm"]
+    assert kept("fused_norm,pool_first") == ["plain", "fused_norm"]
+
+
+@pytest.mark.slow
+def test_tuning_ends_with_a_flag_that_a_run_takes_on_resuming(tmp_path):
+    task = jobs.rn50("bench", *TINY, "--tune", "--seconds=1").expect()
+    *_, flag = task.out.splitlines()
+    assert flag.startswith("--config.model.tuning=")
+    assert all(name in task.out for name in tuning.CPU.names)
+    assert "WRONG" not in task.out
+    jobs.train("synthetic", tmp_path, stop_at_step=1, model__tuning="plain").expect()
+    assert "Resuming" in jobs.train("synthetic", tmp_path, flag, stop_at_step=2).expect().out
+
+
+@pytest.mark.slow
+def test_tuning_finds_a_hand_written_gradient_that_is_wrong():
+    task = jobs.rn50("bench", *TINY, "--tune", "--seconds=1", "--json", fault="spoil_fused_norm()")
+    result = json.loads(task.expect().out)
+    assert [trial["right"] for trial in result["trials"]] == [True, False, False]
+    assert result["flag"] == "--config.model.tuning=plain"
 
 
 @pytest.mark.cluster
@@ -88,18 +137,12 @@ def test_the_gpu_check_runs_on_cpu_at_a_tiny_size_with_only_jax_flax_optax_and_n
         "torch",
     ):
         (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name='{absent}')")
-    flags = (
-        "--batch=8",
-        "--size=64",
-        "--steps=1",
-        "--only",
-        "rn50",
-        "bfloat16",
-        "plain",
-        "torchvision",
-    )
+    rows = "rn50", "gradients", "torchvision", "mosaic", "cropping", "plain"
+    flags = "--batch=8", "--size=64", "--steps=1", "--only", *rows
     task = jobs.Task([sys.executable, "benchmarks/gpu_check.py", *flags], {"PYTHONPATH": tmp_path})
-    _, ours, check, plain, torch = task.expect(seconds=600).out.splitlines()
+    _, ours, check, torch, mosaic, crop, plain = task.expect(seconds=600).out.splitlines()
+    assert "images/s" in mosaic
+    assert "images/s" in crop
     assert "images/s" in ours
     assert "passed" in check
     assert "images/s" in plain
@@ -112,6 +155,15 @@ def test_the_gpu_check_refuses_its_full_size_on_a_cpu_and_fails_if_a_row_crashes
     (tmp_path / "torch.py").write_text("1 / 0")
     task = jobs.Task([*command, "--batch=8", "--only", "torch"], {"PYTHONPATH": tmp_path})
     assert task.expect(1).out.count("left out: failed") == 2
+
+
+def test_the_gpu_check_takes_a_precision_that_the_card_has_and_ends_in_time():
+    found = list(map(gpu_check.precision_for, ("7.0", "7.5", "8.0", "9.0", "10.0")))
+    assert found == ["float16"] * 2 + ["bfloat16"] * 3
+    command = [sys.executable, "benchmarks/gpu_check.py", "--batch=8", "--minutes=0.05"]
+    _, *rows = jobs.Task(command).expect(1, seconds=60).out.splitlines()
+    assert len(rows) > 10
+    assert all(row.endswith("out of time") for row in rows)
 
 
 def test_the_gpu_check_sees_a_small_layer_whose_gradient_is_lost():

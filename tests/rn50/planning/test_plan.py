@@ -1,13 +1,16 @@
 import json
 
+import numpy as np
 import pytest
 
-from rn50.planning import estimates, program
+from rn50.commands import config_file
+from rn50.planning import estimates, program, timeline
 from rn50.planning.cards import CARDS
+from rn50.training.schedule import Schedule
 from tests.support import jobs
 
 # What rn50_4gpu compiles to for 4 H100s. Lower a figure when a change earns it.
-BUDGET = {"bytes_per_image": 333.2e6, "all_reduces": 4, "temporary_memory_bytes": 7.60e9}
+BUDGET = {"bytes_per_image": 312.1e6, "all_reduces": 4, "temporary_memory_bytes": 7.67e9}
 
 PROGRAM = """
 %sliced (p: f32[1000]) -> f32[10] {
@@ -63,6 +66,38 @@ def test_the_estimate_follows_its_stated_assumptions():
     assert 1 > efficiency[0] > efficiency[1] > 0.9
 
 
+def minutes(has_squares=True, **settings):
+    """Of `mosaic` on 16 cores, with a GPU that takes 2,048 images a second at 176 px."""
+    schedule = Schedule.from_config(config_file.load("mosaic", jobs.overrides(settings)), 1_280_000)
+    setting = timeline.Setting(1, 16, validation_images=50_000, has_squares=has_squares)
+    return timeline.estimate(schedule, setting, lambda size, _: 2048 * (176 / size) ** 2)
+
+
+def test_a_runs_minutes_are_its_stages_its_evaluations_and_its_waits_for_the_compiler():
+    found = minutes()
+    sizes = np.array([88] * 4 + [96, 120, 144, 168, 176, 176])  # For 1,750 steps each.
+    assert found["training_minutes"] == pytest.approx(1750 * ((sizes / 176) ** 2).sum() / 60)
+    assert found["compiling_minutes"] == 1.5  # Only the first: the rest are ready in time.
+    assert found["evaluating_minutes"] == pytest.approx(
+        10 * 1e5 / (3 * 2048 / (224 / 176) ** 2) / 60
+    )
+    assert found["minutes"] == pytest.approx(
+        found["training_minutes"] + found["evaluating_minutes"] + 1.5
+    )
+    assert minutes(compile_ahead=False)["compiling_minutes"] == 6 * 1.5 + 0.5
+    assert 8 < minutes(steps=100)["compiling_minutes"] < 6 * 1.5 + 0.5
+
+
+def test_each_stage_names_its_limit():
+    def limits(**options):
+        return [
+            (s["source"], s["limit"]) for s in minutes(data__antialias=True, **options)["stages"]
+        ]
+
+    assert limits() == [("squares", "gpu")] * 5 + [("originals", "gpu")]
+    assert limits(has_squares=False) == [("originals", "input")] + [("originals", "gpu")] * 5
+
+
 def test_without_the_cuda_wheels_or_with_an_unknown_card_it_says_what_to_do():
     task = jobs.rn50("plan", "--config=rn50_4gpu", fault="lack_cuda()")
     assert "jax[cuda12]" in task.expect(2).err
@@ -74,8 +109,17 @@ def test_the_step_for_4_h100s_has_not_grown():
     found = plan("--config=rn50_4gpu", "--gpu=h100")
     for key, budget in BUDGET.items():
         assert 0.9 * budget <= found[key] <= 1.03 * budget, key
+    assert found["bytes_per_image"] <= 315e6
     assert found["fits"]
     assert found["estimates"]["scaling"][-1]["devices"] == 1024
+
+
+@pytest.mark.cuda
+def test_with_squares_and_16_cores_an_h100_mosaic_never_waits_for_its_input():
+    found = plan("--config=mosaic", "--gpu=h100", "--config.devices=4", "--cores=64")
+    assert [stage["limit"] for stage in found["estimates"]["stages"]] == ["gpu"] * 6
+    assert found["minutes"] > found["estimates"]["training_minutes"] > 0
+    assert found["fits"]
 
 
 @pytest.mark.cuda
