@@ -111,8 +111,10 @@ def fidelity(options: argparse.Namespace, scratch: Path) -> None:
 
     def right(folder: Path, size: int, from_squares: bool) -> int:
         data = DataConfig(path=str(folder), antialias=True, decoded_max_size=size * from_squares)
+        data.train_size = size
         config = Config(batch_size=batch, data=data)
         dataset = datasets.Dataset.for_training(config, datasets.locate(data), Peers())
+        assert bool(dataset.squares) == from_squares
         places = np.array([weights.classes.index(name) for name in dataset.describe()["classes"]])
         stream = HostBatches(dataset, np.arange(batch), 2).training(
             range(options.crops // batch), size

@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import tempfile
@@ -46,6 +47,10 @@ def pytest_configure(config):
         if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ.setdefault("XLA_FLAGS", flags)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tracing sets off many collections, which need not walk the libraries each time.
 
 
 def pytest_unconfigure():

@@ -76,37 +76,46 @@ class ConvNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, (self.features,))
         running_var = self.variable("batch_stats", "var", jnp.ones, (self.features,))
-        after = scale, bias, shortcut, self.relu
 
         if self.blur and self.stride > 1 and x.shape[-1] >= _LEAST_BLURRED_CHANNELS:
             x = pooling.blur(x)
-        stride, max_pool = self.stride, self.max_pool
+        stride = self.stride
         if self.tuning.sliced_shortcuts and window == (1, 1):
             x, stride = lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1)), 1
+
         if self._trains and stride == 1 and self._is_worth_folding(x):
             x, matrix = self._tied(x, kernel[0, 0])
-            count = x.size // x.shape[-1]
-            y, (mean, var) = norm.folded(x, matrix, *after)
+            y, (mean, var) = norm.folded(x, matrix, scale, bias, shortcut, self.relu)
+            y = self._finished(y)
         else:
             x, kernel = self._tied(x, kernel.astype(x.dtype))
-            y = self._stored(convolve(x, kernel, stride, self.tuning, self.padded))
-            count = y.size // self.features
+            x = self._stored(convolve(x, kernel, stride, self.tuning, self.padded))
             if not self._trains:
-                y = self._stored(norm.normalize(y, (running_mean.value, running_var.value), *after))
-                return max_pool(y) if max_pool else y
-            if self.pool:
-                y, (mean, var) = norm.pooled(self.pool.average, y, *after)
-                count *= self.pool.parts
-            elif max_pool and self.tuning.pool_first:
-                y, (mean, var) = norm.then_max_pool(max_pool, y, scale, bias, self.relu)
-                max_pool = None
-            else:
-                y, (mean, var) = (norm.fused if self.tuning.fused_norm else norm.plain)(y, *after)
+                running = running_mean.value, running_var.value
+                return self._finished(norm.normalize(x, running, scale, bias, shortcut, self.relu))
+            y, (mean, var) = self._batch_norm(x, scale, bias, shortcut)
 
+        count = x.size // x.shape[-1] * (self.pool.parts if self.pool else 1)
         unbiased = var * (count / max(count - 1, 1))  # As PyTorch keeps it.
         running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
         running_var.value += (1 - self.momentum) * (unbiased - running_var.value)
-        return max_pool(self._stored(y)) if max_pool else self._stored(y)
+        return y
+
+    def _batch_norm(
+        self, x: Array, scale: Array, bias: Array, shortcut: Array | None
+    ) -> tuple[Array, norm.Moments]:
+        """The layer's result from its convolution's, in training, and the moments that it used."""
+        if self.pool:
+            y, moments = norm.pooled(self.pool.average, x, scale, bias, shortcut, self.relu)
+        elif self.max_pool and self.tuning.pool_first and shortcut is None:
+            return norm.then_max_pool(self.max_pool, x, scale, bias, self.relu)
+        else:
+            form = norm.fused if self.tuning.fused_norm else norm.plain
+            y, moments = form(x, scale, bias, shortcut, self.relu)
+        return self._finished(y), moments
+
+    def _finished(self, y: Array) -> Array:
+        return self.max_pool(self._stored(y)) if self.max_pool else self._stored(y)
 
     @property
     def _trains(self) -> bool:

@@ -1,4 +1,4 @@
-"""Batch norm in training, with the shortcut and the ReLU that follow it, in three equal forms.
+"""Batch norm in training, with the shortcut and the ReLU that follow it, in several equal forms.
 
 These steps do little arithmetic, so their cost is how often they pass over the activations.
 Each returns its result and the moments that it used.

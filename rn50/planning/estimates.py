@@ -15,7 +15,7 @@ _HIDING_SHARE = 0.15  # Of a pass. It is where XLA starts the first all-reduce f
 _LAST_BUCKET = 0.05
 # Images a second from a core, rounded down from `docs/performance.md`. For squares it is then
 # lowered by a third, for the copy that sends them to a GPU.
-_PLAIN_PER_CORE, _ANTIALIASED_PER_CORE, _SQUARES_PER_CORE = 550, 450, 8000
+_PLAIN_PER_CORE, _ANTIALIASED_PER_CORE, _SQUARES_PER_CORE = 540, 480, 9000
 
 VALIDATION_IMAGES_PER_CORE = 200
 COMPILE_SECONDS = 90

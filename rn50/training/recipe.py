@@ -66,8 +66,9 @@ class Recipe:
 
     def initial_state(self, variables: Tree = None) -> TrainState:
         """`variables` take the place of new ones, layer by layer."""
-        # It runs once, and optimising its machine code would take far longer than running it.
-        initialize = jax.jit(self._initialize, compiler_options=_UNOPTIMISED)
+        # It runs once, so optimising it would not pay. XLA cannot do without that for a GPU.
+        options = _UNOPTIMISED if jax.default_backend() == "cpu" else None
+        initialize = jax.jit(self._initialize, compiler_options=options)
         return initialize(np.uint32(self.config.seed), variables)
 
     @property

@@ -5,6 +5,7 @@ its own session, and imports rn50 afresh. The libraries have read their environm
 by then, so a test that sets any gets a new interpreter instead.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -40,6 +41,7 @@ class Fork:
 
 
 def _run(arguments, outputs, env, cwd):
+    gc.freeze()  # Or a collection would touch, and so copy, every page of the libraries.
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
