@@ -20,7 +20,8 @@ _PLAIN_PER_CORE, _ANTIALIASED_PER_CORE, _SQUARES_PER_CORE = 540, 480, 9000
 VALIDATION_IMAGES_PER_CORE = 200
 COMPILE_SECONDS = 90
 FORWARD_SPEED_UP = 3  # Of evaluating against training, and of compiling for it.
-CROP_BYTES_PER_PIXEL = 45  # Of a square.
+# For each pixel of a square, as compiled for an H100 at 168 px. Smaller crops take less.
+CROP_BYTES_PER_PIXEL, CROP_MEMORY_PER_PIXEL = 85, 25
 
 ASSUMPTIONS = (
     f"Kernels reach {_BANDWIDTH_SHARE:.0%} of the memory bandwidth or {_ARITHMETIC_SHARE:.0%} of "
@@ -34,6 +35,7 @@ ASSUMPTIONS = (
     f"antialiased, {VALIDATION_IMAGES_PER_CORE} for evaluation, or {_SQUARES_PER_CORE:,} decoded "
     "squares. Each GPU has its own process, and the storage keeps up.",
     "The smallest and the largest size are compiled. Work at any other is linear in its pixels.",
+    f"Cropping a square moves {CROP_BYTES_PER_PIXEL} bytes for each of its pixels.",
     f"A size takes {COMPILE_SECONDS} s to compile, with no cache. Evaluating is "
     f"{FORWARD_SPEED_UP} times as fast as training, and so is compiling for it.",
     "The run goes to the end of its schedule. Starting and saving are left out.",
@@ -81,5 +83,5 @@ def images_per_core(from_squares: bool, antialias: bool) -> int:
 
 def rough_h100_speed(size: int) -> float:
     """ResNet-50's images a second on one H100, from its compiled step at 224 px and no other."""
-    moved = round(256 * 312e6 * (size / 224) ** 2)
+    moved = round(256 * (17e6 + 295e6 * (size / 224) ** 2))  # The weights' part, and the pixels'.
     return images_per_second(Work(256, 1, moved, 0, True, 1100, 0, 0), CARDS["h100"], 1)

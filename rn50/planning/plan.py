@@ -26,7 +26,7 @@ def make(card: Card, recipe: Recipe, layout: Layout, cores: int, data: files.Jso
     batch_bytes = layout.device_batch_size * last_size**2 * 3
     peak = compiled.peak_bytes + (BATCHES_IN_FLIGHT + 1) * batch_bytes
     if side := data["decoded_side"]:  # The squares on their way, and the cropping of one pass.
-        squares = BATCHES_IN_FLIGHT * 3 + estimates.CROP_BYTES_PER_PIXEL / 2 / layout.passes
+        squares = BATCHES_IN_FLIGHT * 3 + estimates.CROP_MEMORY_PER_PIXEL / layout.passes
         peak += round(layout.device_batch_size * side**2 * squares)
     usable = int(xla_flags.MEMORY_FRACTION * card.memory_bytes)
     work = estimates.Work(
