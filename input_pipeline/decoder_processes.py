@@ -5,6 +5,7 @@ Each of these processes has a few cores, and a few channels that take one chunk 
 pixels come back through shared memory, and are the same as the pipeline's own threads would make.
 """
 
+import ctypes
 import functools
 import itertools
 import math
@@ -85,7 +86,7 @@ shared = functools.cache(Decoders)
 
 def _start(cores: int) -> list[_Channel]:
     pipes = [Pipe() for _ in range(cores + _READING_CHANNELS)]
-    memories = [os.memfd_create("rn50 images") for _ in pipes]
+    memories = [_new_memory() for _ in pipes]
     descriptors = [*(theirs.fileno() for _, theirs in pipes), *memories]
     # Slurm and terminals signal every process, and these must work on until the run has saved.
     stops = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
@@ -102,6 +103,15 @@ def _start(cores: int) -> list[_Channel]:
     for _, theirs in pipes:
         theirs.close()
     return [_Channel(ours, fd, process) for (ours, _), fd in zip(pipes, memories, strict=True)]
+
+
+def _new_memory() -> int:
+    """Conda's Python has no `os.memfd_create`, and Docker's `/dev/shm` is too small."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"rn50 images", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def _shared_images(memory: int, chunk: Chunk) -> Pixels:
