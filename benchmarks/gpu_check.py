@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import FAILED, OUT_OF_TIME, Contender, Runner, UnavailableError
 from rn50.cluster import xla_flags
-from rn50.cluster.devices import best_precision
+from rn50.cluster.cuda import best_precision
 from rn50.models import tuning
 
 _CHECK = "gradients against float32"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rn50.errors import InputError
 
+_FIRST_WITH_BFLOAT16 = 8  # Ampere.
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE.
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: the toolkit without a driver, as on a login node.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # Of `CUdevice_attribute`.
@@ -15,6 +16,11 @@ class Gpu(NamedTuple):
     name: str
     uuid: str
     capability: tuple[int, int]
+
+
+def best_precision(generation: int) -> str:
+    """The 16-bit type to train in, on a GPU of that major compute capability."""
+    return "bfloat16" if generation >= _FIRST_WITH_BFLOAT16 else "float16"
 
 
 def jax_has_cuda() -> bool:

@@ -11,7 +11,6 @@ from rn50.config import Config
 from rn50.errors import InputError
 
 _OLDEST_GPU = (7, 5)  # Turing. cuDNN 9.11 dropped those before it.
-_FIRST_WITH_BFLOAT16 = 8  # Ampere.
 
 
 class NoGpuError(InputError):
@@ -72,16 +71,12 @@ def choose(config: Config, peers: Peers) -> Devices:
         positions = _share_gpus(config.devices, me, neighbours, rank)
         _require_usable([gpus[position] for position in positions])
         platform, kind = "gpu", gpus[positions[0]].name
-        best = best_precision(min(task.generation for task in tasks))
+        best = cuda.best_precision(min(task.generation for task in tasks))
     else:
         positions = range(_per_task(config.devices or len(neighbours), len(neighbours)))
         platform, kind, best = "cpu", "CPU", "float32"
     precision = best if config.precision == "auto" else config.precision
     return Devices(platform, tuple(positions), kind, precision, hosts, len(neighbours))
-
-
-def best_precision(generation: int) -> str:
-    return "bfloat16" if generation >= _FIRST_WITH_BFLOAT16 else "float16"
 
 
 def assumed(config: Config) -> Devices:

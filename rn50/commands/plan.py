@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from rn50 import files
 from rn50.cluster import cuda, xla_flags
-from rn50.cluster.devices import Devices, best_precision
+from rn50.cluster.devices import Devices
 from rn50.cluster.launch import Launch
 from rn50.cluster.outcome import Outcome
 from rn50.cluster.peers import Peers
@@ -65,7 +65,7 @@ def _plan(options: Options, peers: Peers) -> Outcome:
     from rn50.planning import plan
     from rn50.training.recipe import Recipe
 
-    precision = config.precision.replace("auto", best_precision(card.capability[0]))
+    precision = config.precision.replace("auto", cuda.best_precision(card.capability[0]))
     xla_flags.set_gpu_defaults(os.environ)
     runtime.start(Devices("cpu", (0,), card.title, precision), cached=False)
     chosen = tuning.choose(config.model.tuning, "gpu")

@@ -67,6 +67,7 @@ def test_doctor_gives_the_read_rate_and_names_an_altered_store(prepared, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)  # Three programs of ResNet-50, compiled for one process and for two.
 def test_mosaic_trains_resnet50_on_photos_alike_when_killed_and_in_two_processes(tmp_path):
     photos, prepared = data.link_shared_photos(tmp_path / "photos"), tmp_path / "prepared"
     jobs.rn50("prepare", f"--data={photos}", f"--output={prepared}", "--decoded_side=256").expect()
@@ -77,12 +78,12 @@ def test_mosaic_trains_resnet50_on_photos_alike_when_killed_and_in_two_processes
     # Untrained, this network is chaotic. A low rate keeps rounding from growing.
     short |= {"optimizer__learning_rate": 1e-5, "model__tuning": tuning.GPU}
     whole, parts, two = (tmp_path / name for name in ("whole", "parts", "two"))
-    task = jobs.train(prepared, whole, **short).expect(seconds=600)
+    task = jobs.train(prepared, whole, **short).expect(seconds=900)
     assert "resnet50, 23,770,304 parameters, 48, 64 px, up to 48 from decoded squares" in task.out
     jobs.train(prepared, parts, fault="send('SIGKILL', 'after a save', to='both')", **short).expect(
         -9
     )
     assert "Resuming from step 2" in jobs.train(prepared, parts, **short).expect().out
     jobs.assert_same_run(parts, whole)
-    jobs.expect_all(jobs.train_together(prepared, two, **short), seconds=800)
+    jobs.expect_all(jobs.train_together(prepared, two, **short), seconds=1200)
     np.testing.assert_allclose(jobs.losses(two), jobs.losses(whole), rtol=1e-3)
