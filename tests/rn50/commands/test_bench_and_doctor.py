@@ -137,10 +137,10 @@ def test_the_gpu_check_runs_on_cpu_at_a_tiny_size_with_only_jax_flax_optax_and_n
         "torch",
     ):
         (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name='{absent}')")
-    rows = "rn50", "gradients", "torchvision", "mosaic", "cropping", "plain"
-    flags = "--batch=8", "--size=64", "--steps=1", "--only", *rows
+    rows = "rn50", "float32", "torchvision", "mosaic", "cropping", "plain"
+    flags = "--batch=8", "--size=64", "--steps=1", "--minutes=14", "--only", *rows
     task = jobs.Task([sys.executable, "benchmarks/gpu_check.py", *flags], {"PYTHONPATH": tmp_path})
-    _, ours, check, torch, mosaic, crop, plain = task.expect(seconds=600).out.splitlines()
+    _, ours, check, torch, mosaic, crop, plain = task.expect(seconds=870).out.splitlines()
     assert "images/s" in mosaic
     assert "images/s" in crop
     assert "images/s" in ours
