@@ -37,7 +37,7 @@ def stored(commit, tmp_path):
 
 
 def assert_the_releases_rows(workdir, expected):
-    """Up to rounding, of sums and of pixels. Another seed moves these losses by about 0.05."""
+    """Up to rounding, of sums and of pixels."""
     rows = jobs.rows(workdir, "train") + jobs.rows(workdir, "eval")
     wanted = sorted(expected["rows"], key=lambda row: row["kind"] == "eval")
     for found, row in zip(rows, wanted, strict=True):
