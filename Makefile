@@ -23,7 +23,7 @@ TWO_AT_ONCE := -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_PYTHON = $(abspath $(TORCH))/bin/python
 
-.PHONY: help setup demo test test-slow test-cluster test-cuda test-gpu test-recipes lint docs
+.PHONY: help setup demo test test-slow test-faults test-cluster test-cuda test-gpu test-recipes lint docs pin
 
 help:
 	@echo "make demo          train a small network on bundled images, on the CPU"
@@ -31,8 +31,10 @@ help:
 	@echo "make setup         only install (CUDA=1 VENV=DIR on a login node)"
 	@echo "make lint          ruff and mypy"
 	@echo "make docs          rewrite the reference of commands and keys from the code"
+	@echo "make pin           rewrite requirements.txt from what is installed"
 	@echo "make test-slow     the longer runs, pretrained weights, the installers (installs PyTorch)"
-	@echo "make test-cluster  faults, and a real Slurm, mpirun and torchrun (installs them; as root)"
+	@echo "make test-faults   kills, stalls and failing storage in real processes, as any user"
+	@echo "make test-cluster  those, and a real Slurm, mpirun and torchrun (installs them; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
 	@echo "make test-gpu      the real trainer on this machine's GPUs, or in small on its CPU"
 	@echo "make test-recipes  run, resume and compile every shipped config and example (the same wheels)"
@@ -43,20 +45,24 @@ demo: $(READY)
 	@$(BIN)/python train.py --config=configs/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -m "not slow and not cluster and not cuda and not gpu and not recipes" $(TWO_AT_ONCE)
+	$(BIN)/pytest -q -m "not slow and not faults and not cluster and not cuda and not gpu and not recipes" $(TWO_AT_ONCE)
 
 test-slow: $(READY) $(TORCH)/.ready
 	$(BIN)/pytest -q -m slow $(TWO_AT_ONCE)
 
+# These two run three at once, since their tests spend much of their time waiting.
+test-faults: $(READY)
+	$(BIN)/pytest -q -m faults -n 3 --dist worksteal
+
 test-cluster: $(READY) $(TORCH)/.ready
 	scripts/install_cluster_tools.sh
-	$(BIN)/pytest -q -m cluster -n 3 --dist worksteal # They spend much of their time waiting.
+	$(BIN)/pytest -q -m "faults or cluster" -n 3 --dist worksteal
 
 test-cuda: $(WITH_CUDA)/.ready
 	$(WITH_CUDA)/bin/python -m pytest -q -m "cuda and not recipes"
 
-# It installs nothing where a Python has JAX and pytest already, as a stock JAX container does.
-GPU_PYTHON ?= $(shell test ! -e $(BIN)/python && python3 -c 'import jax, pytest' 2>/dev/null && echo python3)
+# It installs nothing where a Python has what a resident run needs, as a JAX container can.
+GPU_PYTHON ?= $(shell test ! -e $(BIN)/python && python3 -c 'import jax, platformdirs, pynvml, pytest, tenacity' 2>/dev/null && echo python3)
 test-gpu:
 	$(if $(GPU_PYTHON),,$(MAKE) --no-print-directory setup)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -v -s -m gpu --confcutdir=tests/gpu tests/gpu
@@ -71,6 +77,10 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m scripts.make_reference
+
+# The versions that requirements.txt is to pin are those in VENV.
+pin: $(READY)
+	$(BIN)/python -m scripts.pin_requirements
 
 $(READY): pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV). This takes a minute or two."

@@ -1,4 +1,4 @@
-"""airbench94's network and update in PyTorch, a peer for speed and a reference for arithmetic."""
+"""airbench94's model and update in PyTorch, a peer for speed and a reference for arithmetic."""
 
 import math
 
@@ -10,7 +10,7 @@ STEPS, STEM_BIAS_STEPS, BATCH_SIZE = 200, 75, 2000
 
 
 class Airbench(nn.Module):
-    """The network, with random weights. It takes normalised NCHW images."""
+    """The model, with random weights. It takes normalised NCHW images."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -19,9 +19,10 @@ from typing import Any
 
 from benchmarks import inputs
 from benchmarks.harness import Contender, Runner, interleave, show
-from rn50.cluster.hardware import allocator
-from rn50.cluster.startup import environment
+from benchmarks.steps import update_of
+from rn50.cluster import host
 from rn50.config import tuning
+from rn50.startup import environment
 
 _CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -67,7 +68,7 @@ def compare_input(options: argparse.Namespace) -> None:
 def compare_step(options: argparse.Namespace) -> None:
     """Times ResNet-50's step on the CPU: rn50's, plain Flax's and torchvision's."""
     work = {"batch": options.batch, "size": options.size, "steps": 2, "precision": "float32"}
-    ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
+    ours = _CPU | host.HUGE_PAGES  # As its command line sets it.
     contenders = [
         Contender("rn50", "benchmarks.steps:rn50", work | {"tuning": str(tuning.CPU)}, env=ours),
         Contender("plain Flax", "benchmarks.steps:plain_flax", work, env=_CPU),
@@ -77,13 +78,13 @@ def compare_step(options: argparse.Namespace) -> None:
 
 
 def compare_airbench(options: argparse.Namespace) -> None:
-    """Times `airbench94`'s step on the CPU, against the same network and update in PyTorch."""
+    """Times `airbench94`'s step on the CPU, against the same model and update in PyTorch."""
     work = {"batch": 2000, "steps": 1}
     ours = work | {"size": 32, "precision": "float32", "tuning": "auto"}
     ours |= {"recipe": "airbench94", "classes": 10}
     peer = "benchmarks.steps:airbench_in_pytorch"
     contenders = [
-        Contender("rn50", "benchmarks.steps:rn50", ours, env=_CPU | allocator.HUGE_PAGES),
+        Contender("rn50", "benchmarks.steps:rn50", ours, env=_CPU | host.HUGE_PAGES),
         Contender("PyTorch", peer, work, options.torch_python, _CPU),
     ]
     _race(contenders, options)
@@ -105,7 +106,7 @@ def compare_sizes(options: argparse.Namespace) -> None:
             f"{size} px",
             "benchmarks.steps:rn50",
             work | {"size": size, "steps": max(1, 224 // size)},
-            env=_CPU | allocator.HUGE_PAGES,
+            env=_CPU | host.HUGE_PAGES,
         )
         for size in range(32, 225, 16)
     ]
@@ -140,10 +141,10 @@ def compiled(name: str) -> Callable[[], tuple[int, ...]]:
     import jax
 
     from benchmarks import plain_flax
+    from rn50.cluster import cards
     from rn50.config import Config
-    from rn50.diagnostics.planning import cards, compiler
+    from rn50.diagnostics import compiler
     from rn50.parallel.layout import Layout
-    from rn50.training.recipe import Recipe
 
     card, config = cards.CARDS["h100"], Config()
     if name == "plain Flax":
@@ -153,8 +154,8 @@ def compiled(name: str) -> Callable[[], tuple[int, ...]]:
         result = compiler.compile_for(card, 4, plain_flax.train_step, state, batch, donate=False)
     else:
         chosen = tuning.GPU._replace(**dict.fromkeys(name.split()[2:], False))
-        recipe = Recipe.from_config(config, 1000, 1_281_167, "bfloat16", chosen)
-        result = compiler.compile_step(card, recipe, Layout.of(config, 1, 4))
+        update = update_of(config, 1000, 1_281_167, "bfloat16", chosen)
+        result = compiler.compile_step(card, update, Layout.of(config, 1, 4))
     counts = result.launches(), result.launches("all-reduce")
     return lambda: (result.bytes_moved, *counts, result.temporary_bytes)
 

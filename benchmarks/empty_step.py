@@ -1,4 +1,4 @@
-"""A config whose network computes next to nothing, so that its steps take only the host's time."""
+"""A config whose model computes next to nothing, so that its steps take only the host's time."""
 
 import flax.linen as nn
 import jax
@@ -18,7 +18,7 @@ class OnePixel(nn.Module):
 
 
 def get_config() -> Config:
-    """That network, on whole images, and never evaluated or saved on the way."""
+    """That model, on whole images, and never evaluated or saved on the way."""
     config = Config(eval_every_epochs=0)
     config.model.module = OnePixel
     config.data.crop_min_area = 1.0

@@ -20,9 +20,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.harness import FAILED, OUT_OF_TIME, Contender, Runner, UnavailableError
-from rn50.cluster.hardware.cuda import best_precision
-from rn50.cluster.startup import environment
+from rn50.cluster.cuda import best_precision
 from rn50.config import tuning
+from rn50.startup import environment
 
 _CHECK = "gradients against float32"
 LIMITS = {"loss_error": 0.02, "gradient_error": 0.2, "worst_layer_error": 0.7}

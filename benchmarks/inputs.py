@@ -23,7 +23,7 @@ def rn50(
     folder: str, count: int, antialias: bool = False, prepared: str = "", cores: int = _CORES
 ) -> Round:
     """rn50's training input: from the photos, or from a folder that `prepare` has made of them."""
-    from rn50.cluster.startup import environment
+    from rn50.startup import environment
 
     environment.set_defaults()  # Before TensorFlow loads, as in a run.
     from input_pipeline.images.crops import RandomCrop
@@ -40,19 +40,18 @@ def rn50(
 
 def rn50_squares(prepared: str, batch: int, steps: int) -> Round:
     """The batches that a run hands to its devices, from the decoded squares in that folder."""
-    from rn50.cluster.hardware import allocator
-    from rn50.cluster.startup import environment
-    from rn50.cluster.supervision.peers import Peers
+    from rn50.cluster import host
     from rn50.config import Config, DataConfig
-    from rn50.data import datasets
-    from rn50.data.host_batches import HostBatches
-    from rn50.data.training_data import Dataset
+    from rn50.data.batches import StreamedBatches
+    from rn50.resolve import resolve
+    from rn50.startup import environment
+    from rn50.startup.devices import assumed
 
     environment.set_defaults()
-    allocator.reuse_buffers()
+    host.reuse_buffers()
     config = Config(batch_size=batch, data=DataConfig(path=prepared, decoded_max_size=_SIZE))
-    dataset = Dataset.for_training(config, datasets.locate(config.data), Peers())
-    stream = HostBatches(dataset, np.arange(batch), _CORES).training(range(2**31), _SIZE)
+    run = resolve(config, devices=assumed(config))
+    stream = StreamedBatches(config, run.dataset, run.layout, _CORES).training(range(2**31), _SIZE)
     return lambda: _settled(sum(batch for _ in itertools.islice(stream, steps)))
 
 
@@ -160,8 +159,8 @@ def _paths(folder: str, count: int) -> list[str]:
 def photo_split(folder: str, count: int) -> Any:
     """A split of the JPEG files in a folder, repeated until there are `count`."""
     from input_pipeline.manifest import Split
-    from rn50.cluster.hardware import allocator
+    from rn50.cluster import host
 
-    allocator.reuse_buffers()
+    host.reuse_buffers()
     names = [os.path.relpath(path, folder) for path in _paths(folder, count)]
     return Split.of_files(Path(folder), names, np.zeros(count))

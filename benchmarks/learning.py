@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import rn50
-from rn50.config import Config, config_file
-from rn50.reporting import metrics
+from rn50 import config_file
+from rn50.config import Config
 
 
 def fashion(options: argparse.Namespace, scratch: Path) -> bool:
@@ -47,7 +47,7 @@ def sync(options: argparse.Namespace, scratch: Path) -> bool:
 
 
 def _final_top1(config: Config, workdir: Path) -> float:
-    return float(metrics.read_rows(rn50.train(config, workdir))[-1]["top1"])
+    return float(rn50.read_metrics(rn50.train(config, workdir))[-1]["top1"])
 
 
 def main() -> None:

@@ -24,7 +24,8 @@ from pathlib import Path
 
 from benchmarks import patterns
 from benchmarks.harness import ROOT, Contender, Runner, show
-from rn50.cluster.hardware import allocator
+from benchmarks.steps import update_of
+from rn50.cluster.host import HUGE_PAGES
 from rn50.config import tuning
 
 _DEADLINE = 900
@@ -50,24 +51,23 @@ def _dispatch(address: str, process: int) -> None:
     import jax
     import numpy as np
 
-    from rn50.cluster.startup import runtime
-    from rn50.cluster.startup.devices import Devices
     from rn50.config import Config
     from rn50.parallel.reduction import AXIS
     from rn50.parallel.replicas import Replicas
-    from rn50.parallel.state import Batch, TrainState
-    from rn50.training.recipe import Recipe
+    from rn50.parallel.state import DeviceBatch, TrainState
+    from rn50.startup import runtime
+    from rn50.startup.devices import Devices
     from rn50.training.step import StepMetrics
 
     coordinator = runtime.Coordinator(address, address, process, 2)
-    devices = runtime.start(Devices("cpu", (0, 1), "CPU", "float32"), coordinator)
-    shapes = Recipe.from_config(Config(), 1000, 1_281_167, "float32").state_shapes
+    devices = runtime.start(Devices("cpu", (0, 1), "CPU", "float32", processes=2), coordinator)
+    shapes = update_of(Config(), 1000, 1_281_167, "float32").state_shapes
     replicas = Replicas(shapes, devices)
     named = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     images = np.zeros((2, 1, 8, 32, 224, 224, 3), np.uint8)
-    batch = next(replicas.prefetch([(images, np.zeros(images.shape[:4], np.int32))]))
+    batch = replicas.place((images, np.zeros(images.shape[:4], np.int32)))
 
-    def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+    def step(state: TrainState, batch: DeviceBatch) -> tuple[TrainState, StepMetrics]:
         return state, StepMetrics(
             batch.labels.mean(), batch.images[0, 0, 0, 0, 0, 0] / 2, batch.labels.any(), {}
         )
@@ -93,7 +93,7 @@ def loop(options: argparse.Namespace) -> None:
     steps, every = 32, 8
     work = {"batch": options.batch, "size": options.size, "steps": steps - every}
     work |= {"precision": "float32", "tuning": str(tuning.CPU)}
-    bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)
+    bare = Contender("bare", "benchmarks.steps:rn50", work, env=HUGE_PAGES)
     speeds: dict[str, list[float]] = {"the whole loop": [], "the bare step": []}
     with contextlib.closing(Runner(bare)) as runner:
         for _ in range(options.rounds):
@@ -132,7 +132,7 @@ def _host_times(options: argparse.Namespace, data: str, classes: int) -> dict[st
     flags += [f"--config.data.eval_size={options.size}", f"--config.steps={100 * every}"]
     work = {"batch": batch, "size": options.size, "steps": 2 * every, "precision": "float32"}
     work |= {"tuning": "auto", "recipe": _EMPTY, "classes": classes}
-    bare = Contender("bare", "benchmarks.steps:rn50", work, env=allocator.HUGE_PAGES)
+    bare = Contender("bare", "benchmarks.steps:rn50", work, env=HUGE_PAGES)
     times: dict[str, list[float]] = {"the whole loop": [], "the bare dispatch": []}
     with contextlib.closing(Runner(bare)) as runner:
         runner.time_round()
@@ -198,12 +198,12 @@ def predict(options: argparse.Namespace) -> None:
     from PIL import Image
 
     import rn50
-    from rn50.inference.forward_pass import ForwardPass
+    from rn50.inference.predict import ForwardPass
 
     weights = rn50.load_weights(options.weights)
     photo, size = Image.open(options.data).convert("RGB"), weights.settings["data.eval_size"]
     plain = jax.jit(functools.partial(weights.model.apply, train=False))
-    tuned = ForwardPass.kept_for(weights, None).compiled
+    tuned = ForwardPass.kept_for(weights).compiled
     variables, pixels = jax.device_put((weights.variables, np.zeros((1, size, size, 3), np.uint8)))
     floats = pixels.astype(np.float32)
     calls = {

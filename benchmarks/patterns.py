@@ -1,4 +1,4 @@
-"""Makes a dataset of one image size that a network can learn: noisy stripes, by their spacing."""
+"""Makes a dataset of one image size that a model can learn: noisy stripes, by their spacing."""
 
 from pathlib import Path
 

@@ -3,7 +3,7 @@
 python -m benchmarks.squares speed --photos=DIR      images a CPU-second, and memory
 python -m benchmarks.squares gil --photos=DIR        time that holds the GIL, by py-spy
 python -m benchmarks.squares cold --photos=DIR       reading a store that is not in the page cache
-python -m benchmarks.squares fidelity --data=DIR     how many crops a trained network gets right
+python -m benchmarks.squares fidelity --data=DIR     how many crops a trained model gets right
 
 For `fidelity`, DIR has a folder of photos for each of some ImageNet synsets.
 """
@@ -96,18 +96,17 @@ def cold(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def fidelity(options: argparse.Namespace, scratch: Path) -> None:
-    """Counts how many of the same crops a trained network gets right, from each source."""
+    """Counts how many of the same crops a trained model gets right, from each source."""
     import jax
 
     import rn50
     from input_pipeline.indexing import sources
     from input_pipeline.preparing import dataset_writer
-    from rn50.cluster.supervision.peers import Peers
     from rn50.config import Config, DataConfig
-    from rn50.data import datasets
-    from rn50.data.host_batches import HostBatches
-    from rn50.data.training_data import Dataset
+    from rn50.data.batches import StreamedBatches
     from rn50.parallel import cropping
+    from rn50.resolve import resolve
+    from rn50.startup.devices import assumed
 
     weights, batch = rn50.load_weights("hf:timm/resnet18.a1_in1k"), 100
     mean, std = (255 * np.float32(weights.settings[f"data.{key}"]) for key in ("mean", "std"))
@@ -116,15 +115,14 @@ def fidelity(options: argparse.Namespace, scratch: Path) -> None:
     def right(folder: Path, size: int, from_squares: bool) -> int:
         data = DataConfig(path=str(folder), antialias=True, decoded_max_size=size * from_squares)
         data.train_size = size
-        config = Config(batch_size=batch, data=data)
-        dataset = Dataset.for_training(config, datasets.locate(data), Peers())
-        assert bool(dataset.squares) == from_squares
-        places = np.array([weights.classes.index(name) for name in dataset.describe()["classes"]])
-        stream = HostBatches(dataset, np.arange(batch), 2).training(
-            range(options.crops // batch), size
-        )
+        config = Config(batch_size=batch, group_size=batch, data=data)
+        run = resolve(config, devices=assumed(config))
+        assert bool(run.dataset.squares) == from_squares
+        places = np.array([weights.classes.index(name) for name in run.spec.classes])
+        batches = StreamedBatches(config, run.dataset, run.layout, 2)
+        stream = batches.training(range(options.crops // batch), size)
         return sum(
-            int(np.sum(logits_of((images - mean) / std).argmax(-1) == places[labels]))
+            int(np.sum(logits_of((images[0, 0, 0] - mean) / std).argmax(-1) == places[labels]))
             for images, labels, _ in (cropping.as_batch(jax.device_put(own)) for own in stream)
         )
 

@@ -1,6 +1,5 @@
 """Contenders for one training step on one device. Each imports only what it needs."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,14 +26,16 @@ def rn50(
     """
     import jax
 
-    from rn50.cluster.hardware import allocator
+    from rn50.cluster import host
 
-    allocator.reuse_buffers()
+    host.reuse_buffers()
+    from rn50.data.batches import PrefetchBuffer
+
     config = _config(batch, size, tuning, recipe)
     config.model.name = network
     step, state, replicas = _rn50_step(config, precision, classes=classes)
     on_host = _host_batch(config, decoded_side, classes)
-    batches = replicas.prefetch(itertools.repeat(on_host))
+    batches = PrefetchBuffer(itertools.repeat(on_host), replicas)
     if not decoded_side:
         batches = itertools.repeat(jax.block_until_ready(next(batches)))
     return _jax_round(step, state, batches, steps, batch)
@@ -64,7 +65,7 @@ def rn50_gradients(
         config = _config(batch, size, str(chosen))
         config.model.name = network
         step, state, replicas = _rn50_step(config, precision, started=True)
-        state, metrics = step(state, next(replicas.prefetch([_host_batch(config)])))
+        state, metrics = step(state, replicas.place(_host_batch(config)))
         velocity = replicas.get(state).opt_state["momentum"]  # After one step, it is the gradient.
         return float(metrics.loss), jax.tree.leaves(velocity)
 
@@ -147,8 +148,21 @@ def airbench_in_pytorch(batch: int, steps: int) -> Round:
     return one_round
 
 
+def update_of(
+    config: Any, classes: int, images: int, precision: str, chosen: Any = None, **options: Any
+) -> Any:
+    """rn50's `TrainStep` for data with that many classes and training images."""
+    from rn50.config import tuning
+    from rn50.models.classifier import Classifier
+    from rn50.models.spec import ModelSpec
+    from rn50.training.step import TrainStep
+
+    spec = ModelSpec.of(config, map(str, range(classes)))
+    return TrainStep(config, Classifier(spec, precision, chosen or tuning.PLAIN), images, **options)
+
+
 def _config(batch: int, size: int, tuning: str, recipe: str | None = None) -> Any:
-    from rn50.config import config_file
+    from rn50 import config_file
 
     config = config_file.load(recipe)
     config.batch_size, config.group_size = batch, min(batch, config.group_size)
@@ -159,20 +173,18 @@ def _config(batch: int, size: int, tuning: str, recipe: str | None = None) -> An
 def _rn50_step(
     config: Any, precision: str, started: bool = False, classes: int = 1000
 ) -> tuple[Any, Any, Any]:
-    """In a network that has `started`, no block is the identity, so every layer has a gradient."""
+    """In a model that has `started`, no block is the identity, so every layer has a gradient."""
     import jax
 
     from rn50.config import tuning
     from rn50.parallel.replicas import Replicas
-    from rn50.training import loss_scaling
-    from rn50.training.recipe import Recipe
-    from rn50.training.step import train_step
+    from rn50.training import loss_scaling, preparation
 
     chosen = tuning.choose(config.model.tuning, jax.default_backend())
-    recipe = Recipe.from_config(config, classes, 1_281_167, precision, chosen)
-    replicas = Replicas(recipe.state_shapes, jax.devices()[:1])
-    state = recipe.initial_state(
-        sample=lambda count: _noise(count, config.data.train_size, classes)
+    update = update_of(config, classes, 1_281_167, precision, chosen)
+    replicas = Replicas(update.state_shapes, jax.devices()[:1])
+    state = preparation.first_state(
+        update, None, lambda count: _noise(count, config.data.train_size, classes)
     )
     if started:
         # The first scale may overflow in float16, which skips the step.
@@ -182,7 +194,7 @@ def _rn50_step(
         for name, block in state.params.items():
             if name.startswith("stage"):
                 block["conv3" if "conv3" in block else "conv2"]["scale"] += 0.05
-    return replicas.updating(functools.partial(train_step, recipe)), replicas.put(state), replicas
+    return replicas.updating(update), replicas.put(state), replicas
 
 
 def _host_batch(config: Any, decoded_side: int = 0, classes: int = 1000) -> Any:

@@ -17,5 +17,5 @@ def add_noise(key: jax.Array, images: jax.Array) -> jax.Array:
 
 
 def get_config() -> Config:
-    """The demo's network and data."""
+    """The demo's model and data."""
     return rn50.load_config("demo", augment__custom=add_noise)

@@ -16,7 +16,7 @@ def brier_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def get_config() -> Config:
-    """The demo's network and data."""
+    """The demo's model and data."""
     config = rn50.load_config("demo")
     config.metrics = {"brier_loss": brier_loss}
     config.best_metric = "brier_loss"  # Lower is better, since the name ends in "loss".

@@ -24,7 +24,7 @@ def muon(rate: jax.Array) -> optax.GradientTransformation:
 
 
 def get_config() -> Config:
-    """The demo's network and data."""
+    """The demo's model and data."""
     config = rn50.load_config("demo")
     config.optimizer = OptimizerConfig(transform=muon, absolute_learning_rate=0.02, warmup_epochs=1)
     return config

@@ -1,4 +1,4 @@
-"""A network and a loss of your own, on the demo's data.
+"""A model and a loss of your own, on the demo's data.
 
 rn50 train --config=examples/own_network.py
 """
@@ -34,7 +34,7 @@ def focal_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def get_config() -> Config:
-    """A short run of that network and that loss."""
+    """A short run of that model and that loss."""
     config = Config(platform="cpu", batch_size=64, group_size=16, epochs=3, loss=focal_loss)
     config.model.module = SmallNet
     config.optimizer.warmup_epochs = 0.5

@@ -1,5 +1,5 @@
-"""Files to uint8 batches. Nothing here imports JAX or rn50.
+"""From files to uint8 batches. It knows neither JAX nor the trainer, only rn50's plumbing.
 
-`indexing.sources` turns a path into an `Index`, and `loading.batches` turns one of its splits into
-batches. Importing TensorFlow is slow, so only the modules that decode or batch do it at the top.
+`indexing.sources` turns a path into a `Manifest`, and `loading.batches` turns one of its splits
+into batches.
 """

@@ -1,12 +1,13 @@
 """The exceptions that this package raises."""
 
 import contextlib
-import signal
-from collections.abc import Iterator
 from pathlib import Path
 
+from rn50 import store
+from rn50.errors import InputError, StoppedError
 
-class DataError(Exception):
+
+class DataError(InputError):
     """The data is missing or unusable. The message says what, where, and what to do."""
 
 
@@ -25,26 +26,14 @@ class BadImageError(Exception):
     """One example is unusable, and the rest may be fine. The message is only the reason."""
 
 
-class DecoderLostError(Exception):
-    """A process that decodes images has ended, with that exit code."""
+class DecoderLostError(StoppedError):
+    """A process that decodes images has ended. The same command resumes."""
 
-    def __init__(self, code: int) -> None:
-        self.has_crashed = -code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        super().__init__(
-            f"A process that decodes images {how}. If the host ran out of memory, ask for more "
-            "(sbatch --mem-per-cpu). Otherwise its last words are in the log. Then run the same "
-            "command."
-        )
+    state = "interrupted"
 
 
-@contextlib.contextmanager
-def naming_unreadable_files(default: object = "a file of the data") -> Iterator[None]:
-    """Turns an `OSError` in the block into a `DataError` that names its file, or the `default`."""
-    try:
-        yield
-    except OSError as error:
-        raise DataError(
-            f"Cannot use {error.filename or default}: {error.strerror or error}. "
-            "Check that it exists, that you have access to it, and that the disk has room."
-        ) from error
+def naming_unreadable_files(
+    place: object = "a file of the data",
+) -> contextlib.AbstractContextManager[None]:
+    """Turns an `OSError` in the block into `DataError`, or if transient into `StorageError`."""
+    return store.naming_errors(DataError, place)

@@ -11,11 +11,13 @@ from typing import IO, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from input_pipeline.errors import DataError
-from input_pipeline.manifest import MAX_RECORD_BYTES, Doubt, Split, Stamp, Storage
+from input_pipeline.containers import records
+from input_pipeline.containers.window import Span, opened
+from input_pipeline.errors import DataError, NotInPlaceError
+from input_pipeline.manifest import MAX_RECORD_BYTES, Ambiguity, Split, Stamp, Storage
+from input_pipeline.options import LayoutOptions
 from input_pipeline.parallel import Progress, in_parallel, no_progress
-from input_pipeline.retrying import patiently
-from input_pipeline.stated import Stated
+from rn50.store import Store, with_retries
 
 _Result = TypeVar("_Result")
 _SURELY_NO_IMAGES = (
@@ -167,7 +169,7 @@ class Scan:
     is_alone: bool = False  # Whether the dataset has no other split.
     near: Sequence[Path] = ()  # Folders that may hold label files, the nearest first.
     label_file: Path | None = None  # One that the user has named.
-    stated: Stated = dataclasses.field(default_factory=Stated)
+    options: LayoutOptions = dataclasses.field(default_factory=LayoutOptions)
     scratch: Path | None = None  # For copies of what has no random access. Only `prepare` has it.
     progress: Progress = no_progress
     stamps: list[Stamp] = dataclasses.field(default_factory=list)
@@ -175,7 +177,7 @@ class Scan:
     tables: list[Path] = dataclasses.field(default_factory=list)  # The label files that were used.
     unread: list[Document] = dataclasses.field(default_factory=list)  # Lists, in archives.
     others: set[str] = dataclasses.field(default_factory=set)  # Files that are not images.
-    doubts: list[Doubt] = dataclasses.field(default_factory=list)
+    ambiguities: list[Ambiguity] = dataclasses.field(default_factory=list)
     unmatched: dict[Path, set[str]] = dataclasses.field(default_factory=dict)  # Names, by table.
     is_output: Callable[[Path], bool] = lambda _: False  # Whether rn50 wrote that file.
 
@@ -184,10 +186,10 @@ class Scan:
         """Those of the `others` that may be images all the same, in order."""
         return sorted(p for p in self.others if not p.lower().endswith(_SURELY_NO_IMAGES))
 
-    def doubt(self, kind: str, message: str) -> None:
+    def report_ambiguity(self, kind: str, message: str) -> None:
         """Has the reading refused with that message, unless `data.accept` names its kind."""
-        if kind not in self.stated.accepted:
-            self.doubts.append(Doubt(kind, message))
+        if kind not in self.options.accepted:
+            self.ambiguities.append(Ambiguity(kind, message))
 
     def stamp(self, path: Path) -> Path:
         """Makes the index depend on `path`, and returns it. Call it before reading the path."""
@@ -199,19 +201,34 @@ class Scan:
         title = f"Indexing the {self.role} split"
 
         def stamped(path: Path) -> _Result:
-            return patiently(lambda: work(self.stamp(path)))
+            return with_retries(lambda: work(self.stamp(path)))
 
         return list(in_parallel(stamped, paths, title, self.progress))
+
+    def require_scratch(self, path: Path, kind: str) -> None:
+        """Raises `NotInPlaceError` unless it is `prepare` that scans."""
+        if self.scratch is None:
+            raise NotInPlaceError(f"{path} is {kind}, which cannot be read in a random order.")
+
+    def copy_images(
+        self, path: Path, images: Callable[[], Iterable[bytes]]
+    ) -> tuple[Path, list[Span]]:
+        """A file that holds the `images` of `path`, each after its length, and where each lies."""
+
+        def write(target: IO[bytes]) -> None:
+            for content in images():
+                target.write(len(content).to_bytes(8, "little") + content)
+
+        with opened(copied := self.copy(path, path.name, write)) as window:
+            return copied, [image for _, image in records.walk(window, checksums=False)]
 
     def copy(self, source: Path, name: str, write: Callable[[IO[bytes]], None]) -> Path:
         """Has `write` make a file from `source`, unless an earlier start has finished that."""
         assert self.scratch is not None
         folder = self.scratch / uuid.uuid5(uuid.NAMESPACE_URL, ascii(source.parent)).hex
         if not (folder / name).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with (partial := folder / f"{name}.partial").open("wb") as file:
+            with Store(folder).create().writing(name) as file:
                 write(file)
-            partial.replace(folder / name)
         return folder / name
 
 

@@ -155,7 +155,7 @@ class Stamp(NamedTuple):
         return cls(str(path), status.st_size, status.st_mtime_ns)
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     """A reason to think that the data was misread. `data.accept` dismisses it by its `kind`."""
 
     kind: str
@@ -176,7 +176,7 @@ class Manifest:
     notes: tuple[str, ...] = ()  # What a person should know of how it was read.
     label_sets: tuple[tuple[int, ...], ...] = ()
     tables: tuple[Path, ...] = ()  # The label files that it was read from.
-    doubts: tuple[Doubt, ...] = ()
+    ambiguities: tuple[Ambiguity, ...] = ()
 
     @property
     def splits(self) -> tuple[Split, Split]:

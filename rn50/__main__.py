@@ -1,3 +1,3 @@
-from rn50.commands.main import main
+from rn50.cli.main import main
 
 main()

@@ -1,5 +1,7 @@
 """Failures that are reported as one plain message, each with its exit code."""
 
+HOW_TO_RESUME = "Run the same command to resume."
+
 
 class RunError(Exception):
     """The run cannot go on, for a known reason that the message gives."""
@@ -19,3 +21,9 @@ class StoppedError(RunError):
 
     state = "stopped"
     exit_code = 75
+
+
+class StorageError(StoppedError):
+    """Storage has failed for longer than rn50 retries, in a way that may pass."""
+
+    state = "interrupted"

@@ -1,4 +1,4 @@
-"""Flax layers for your own network, which use rn50's speed-ups for the CPU or the GPU.
+"""Flax layers for your own model, which use rn50's speed-ups for the CPU or the GPU.
 
 Give your module the field `tuning: Tuning = PLAIN`, which rn50 fills in, and pass it on to these.
 They take NHWC, keep float32 weights, and compute in the type of their input.

@@ -33,7 +33,7 @@ class WandB:
 
     def start(self, run: RunInfo) -> None:
         """Opens the tracked run that has this run's id, or a new one."""
-        import wandb
+        import wandb  # noqa: PLC0415
 
         usual: dict[str, Any] = {"id": run.id, "resume": "allow", "name": run.folder.name}
         usual |= {"dir": run.folder, "config": run.settings, "allow_val_change": True}
@@ -60,8 +60,8 @@ class MLflow:
 
     def start(self, run: RunInfo) -> None:
         """Opens the tracked run that is tagged with this run's id, or a new one."""
-        from mlflow import MlflowClient
-        from mlflow.entities import Param
+        from mlflow import MlflowClient  # noqa: PLC0415
+        from mlflow.entities import Param  # noqa: PLC0415
 
         self._client = client = MlflowClient(self._tracking_uri)
         found = client.get_experiment_by_name(self._experiment)
@@ -78,7 +78,7 @@ class MLflow:
 
     def __call__(self, row: dict[str, Any]) -> None:
         """Logs a row's numbers as `train/NAME` or `eval/NAME`."""
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric  # noqa: PLC0415
 
         when = round(1000 * time.time()), row["step"]
         self._client.log_batch(self._id, [Metric(*item, *when) for item in _numbers(row).items()])

@@ -6,6 +6,8 @@ import re
 import sys
 from pathlib import Path
 
+import platformdirs
+
 from rn50.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parent
@@ -25,8 +27,7 @@ def bundled_configs() -> dict[str, Path]:
 
 def cache_dir(kind: str) -> Path:
     """The folder for one kind of cache. It may not exist yet, and may not be writable."""
-    user_caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("RN50_CACHE") or f"{user_caches}/rn50"
+    root = os.environ.get("RN50_CACHE") or platformdirs.user_cache_dir("rn50")
     refuse_url(root, "The cache folder ")
     return Path(os.path.expanduser(root)).absolute() / kind
 

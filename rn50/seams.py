@@ -20,14 +20,14 @@ class Batch(NamedTuple):
 
 
 class Forward(Protocol):
-    """The network, with this step's weights."""
+    """The model, with this step's weights."""
 
     def __call__(self, images: "Array", /, *args: Any, train: bool = True, **kwargs: Any) -> Any:
         """What the module returns. With `train`, the running statistics follow each call."""
 
 
 class Teacher(Protocol):
-    """The frozen network of `config.teacher`."""
+    """The frozen model of `config.teacher`."""
 
     def __call__(self, images: "Array", /) -> "Array":
         """Its float32 logits for the data's classes, from images that suit the student."""
@@ -93,7 +93,7 @@ class TestTimeAugmentation(Protocol):
     """How evaluation looks at an image: `config.augment.test_time`."""
 
     def __call__(self, forward: Callable[["Array"], "Array"], images: "Array", /) -> "Array":
-        """The logits of normalised NHWC images. `forward` gives the network's for one view."""
+        """The logits of normalised NHWC images. `forward` gives the model's for one view."""
 
 
 class Initializer(Protocol):

@@ -5,15 +5,13 @@
 A test fails while either page is out of date.
 """
 
-import importlib
 import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rn50.commands import main
-from rn50.commands.options import Options
+from rn50.cli.commands import COMMANDS, options_of
 from rn50.config import Config, settings
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,8 +28,8 @@ def pages() -> dict[Path, str]:
 
 
 def _commands() -> Iterator[str]:
-    for name in main.COMMANDS:
-        options: Options = importlib.import_module(f"rn50.commands.{name}").define_flags()
+    for name in COMMANDS:
+        options = options_of(name)
         summary, usage, *remarks = options.usage.strip().split("\n\n")
         yield f"## `rn50 {name}`\n"
         yield "\n".join([summary, *remarks]) + "\n"

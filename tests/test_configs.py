@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from benchmarks import patterns
-from rn50 import paths
-from rn50.config import config_file
+from benchmarks.steps import update_of
+from rn50 import config_file, paths
+from rn50.models.spec import Preprocessing
 from rn50.parallel.layout import Layout
-from rn50.training.recipe import Recipe
 from rn50.training.schedule import Schedule
 from tests.support import data, jobs, layouts
 
@@ -46,15 +46,18 @@ def test_the_recipes_learning_rates_are_the_published_absolute_ones():
 
 def test_resnet20_is_the_papers():
     config = config_file.load("cifar_resnet20")
-    recipe = Recipe.from_config(config, 10, 50_000, "float32")
-    assert (recipe.parameter_count, recipe.schedule.total_steps) == (269_722, 64_000)
-    rates = recipe.schedule.learning_rate(np.array([0, 31_999, 32_000, 47_999, 48_000]))
+    update = update_of(config, 10, 50_000, "float32")
+    assert (update.parameter_count, update.schedule.total_steps) == (269_722, 64_000)
+    rates = update.schedule.learning_rate(np.array([0, 31_999, 32_000, 47_999, 48_000]))
     assert rates.tolist() == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
 
 
 def test_the_crops_are_their_sources():
     assert config_file.load("mlperf").data.crop_min_area == 0.05
-    assert [config_file.load(name).data.eval_resize for name in ("a2", "a3")] == [235, 235]
+    assert [Preprocessing.of(config_file.load(name).data).eval_resize for name in ("a2", "a3")] == [
+        235,
+        235,
+    ]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -104,12 +107,15 @@ def assert_trains_on_photos_and_resumes(config, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_each_example_passes_a_dry_run_with_no_warning(path, tmp_path):
+def test_each_example_trains_with_no_warning(path, tmp_path):
+    """One that takes a bundled model gets the smallest, which compiles in seconds."""
     photos = data.link_shared_photos(tmp_path / "photos")
-    sizes = {"batch_size": 16, "group_size": 8, "data__train_size": 32, "data__eval_size": 32}
-    assert (
-        jobs.train(photos, tmp_path / "run", "--dry_run", config=path, **sizes).expect().err == ""
-    )
+    sizes = {"platform": "cpu", "devices": 1, "batch_size": 16, "group_size": 8, "steps": 2}
+    sizes |= {"data__train_size": 32, "data__eval_size": 32, "model__name": "resnet8"}
+    task = jobs.train(photos, tmp_path / "run", config=path, log_every=1, **sizes)
+    assert task.expect().err == ""
+    assert [step for step, loss in jobs.losses(tmp_path / "run") if loss > 0] == [1, 2]
+    assert len(jobs.rows(tmp_path / "run", "eval")) == 1
 
 
 @pytest.mark.recipes

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rn50.commands import main
+from rn50.cli.commands import COMMANDS
 from rn50.config import Config, settings
 from scripts import make_reference
 from tests.support.data import ROOT
@@ -47,9 +47,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @EACH_PAGE
 def test_the_commands_and_keys_that_a_page_types_exist(page):
     text = page.read_text()
-    assert set(re.findall(r"(?:^|`)rn50 ([a-z]+)", "\n".join(code_in(text)), re.M)) <= {
-        *main.COMMANDS
-    }
+    assert set(re.findall(r"(?:^|`)rn50 ([a-z]+)", "\n".join(code_in(text)), re.M)) <= {*COMMANDS}
     keys = set(re.findall(r"--config\.((?!extra\.)[a-z_][\w.]*\w)", text))
     assert keys <= {entry.key for entry in ENTRIES}
 

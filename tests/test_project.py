@@ -1,14 +1,20 @@
 """What keeps the project's parts in step with each other."""
 
+import importlib.metadata
+import itertools
 import os
 import re
 import sys
 import tomllib
 from pathlib import Path
 
+import grimp
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from rn50.cluster.hardware import cuda
+from rn50.cluster import cuda
+from scripts import pin_requirements
 from tests.support import jobs
 from tests.support.data import ROOT
 
@@ -18,10 +24,26 @@ def test_imports_point_one_way():
     assert ", 0 broken" in task.out
 
 
-def test_requirements_agree_with_pyproject():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    listed = (ROOT / "requirements.txt").read_text().splitlines()[1:]
-    assert listed == [re.sub("^jax", "jax[cuda12]", line) for line in declared]
+def test_requirements_pin_every_dependency_within_its_range():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pins = dict(re.sub(r"\[.*\]", "", line).split("==") for line in lines if line[0] != "#")
+    for wanted in pin_requirements.declared():
+        if not wanted.marker or wanted.marker.evaluate({"platform_machine": "x86_64"}):
+            assert pins[canonicalize_name(wanted.name)] in wanted.specifier
+
+
+def test_every_library_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (own for extra, own in project["optional-dependencies"].items() if extra != "dev")
+    lines = itertools.chain(project["dependencies"], *extras)
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+    graph = grimp.build_graph(
+        "rn50", "input_pipeline", include_external_packages=True, cache_dir=None
+    )
+    imported = {module.partition(".")[0] for module in graph.modules} - sys.stdlib_module_names
+    providers = importlib.metadata.packages_distributions()
+    for module in imported - {"input_pipeline", "rn50", "torch"}:  # It only opens `.pth` files.
+        assert declared & set(map(canonicalize_name, [module, *providers[module]])), module
 
 
 def test_the_demo_data_is_at_most_4_mb():

@@ -13,13 +13,14 @@ import pytest
 import rn50
 from input_pipeline.indexing import sources
 from input_pipeline.loading import reading
-from rn50 import files, paths
-from rn50.config import config_file, settings
+from rn50 import config_file, files, paths
+from rn50.config import settings
 from rn50.errors import InputError
+from rn50.store import Store
 from tests.support import jobs
 
 RELEASES = Path(__file__).with_name("releases")
-# A run that began before keeps its own: see `rn50.runner.begun`.
+# A run that began before keeps its own: see `SavedRun.kept_settings`.
 CORRECTED = {"mlperf": {"data.crop_min_area": 0.05}, "a2": {"data.eval_crop_fraction": 224 / 235}}
 CORRECTED |= {"a3": CORRECTED["a2"], "finetune": {"data.flip": False}}
 AS_PUBLISHED = {
@@ -114,13 +115,13 @@ def test_every_released_key_keeps_its_default_and_its_value_in_each_config(expec
 
 
 def test_one_kind_of_file_can_move_to_a_new_format_version_alone(tmp_path, monkeypatch):
-    newer, other = tmp_path / files.STATUS, tmp_path / files.CONFIG
+    newer, other = files.STATUS, files.CONFIG
     with monkeypatch.context() as later_release:
         later_release.setitem(files.FORMAT_VERSIONS, files.STATUS, 2)
-        for path in (newer, other):
-            files.write_json(path, {})
-    assert files.read_json(other) == {"format_version": 1}
+        for name in (newer, other):
+            files.write_json(Store(tmp_path), name, {})
+    assert files.read_json(Store(tmp_path), other) == {"format_version": 1}
     with pytest.raises(
         InputError, match=r"status\.json has format version 2.*Upgrade rn50.* back to 1"
     ):
-        files.read_json(newer)
+        files.read_json(Store(tmp_path), newer)

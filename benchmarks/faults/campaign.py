@@ -28,7 +28,7 @@ from PIL import Image
 from benchmarks.faults import kinds
 from benchmarks.faults.job import BrokenPromiseError
 from benchmarks.faults.victim import FinishedError, Victim
-from rn50.cluster.startup import environment
+from rn50.startup import environment
 
 _FAULTS_A_RUN = 6
 

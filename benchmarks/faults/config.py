@@ -1,4 +1,4 @@
-"""The campaign's run: a network of one layer, which saves and evaluates all the time."""
+"""The campaign's run: a model of one layer, which saves and evaluates all the time."""
 
 import flax.linen as nn
 import jax
@@ -7,7 +7,7 @@ from rn50.config import Config
 
 
 class OneLayer(nn.Module):
-    """Batch norm and a linear head, so that a run has every kind of state."""
+    """DeviceBatch norm and a linear head, so that a run has every kind of state."""
 
     classes: int
 

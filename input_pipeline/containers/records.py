@@ -16,7 +16,7 @@ _NUMBERED = re.compile(r"[-_](\d+)$")
 
 def checksum(content: bytes) -> bytes:
     """TFRecord's checksum of those bytes: a CRC-32C, rotated and offset."""
-    import google_crc32c  # Only TFRecords need it, and a stock JAX container lacks it.
+    import google_crc32c  # noqa: PLC0415 - Only TFRecords need it, and a stock JAX container lacks it.
 
     crc = google_crc32c.value(content)
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(_CHECKSUM_BYTES, "little")

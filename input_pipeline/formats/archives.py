@@ -16,7 +16,7 @@ from input_pipeline.errors import DataError
 from input_pipeline.labels import search
 from input_pipeline.listing import Document, Listing, Scan, Table, Tag
 from input_pipeline.manifest import Storage
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "index", "json")  # WebDataset's.
 _JSON_KEYS = ("label", "cls", "class")
@@ -102,7 +102,7 @@ def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
                 else:
                     passed_over(name, content)
             elif search.may_hold_labels(file, content.length) and (
-                scan.stated.role_of(file)
+                scan.options.role_of(file)
                 or "label" in file.lower()
                 or not file.endswith((".txt", ".json"))
             ):
@@ -115,7 +115,7 @@ def _scan_archive(path: Path, prefix: str, scan: Scan) -> _Contents:
     contents = _Contents(Table(), [], label_files)
     with opened(path) as window:
         walk(window, Span(0, window.size), prefix, is_outer=True)
-        splits = _splits_of({name.rpartition("/")[0] for name, _ in images}, scan.stated)
+        splits = _splits_of({name.rpartition("/")[0] for name, _ in images}, scan.options)
         for name, content in images if splits or scan.is_certain else ():
             folder, _, file = name.rpartition("/")
             role, folder = splits.get(folder, (scan.role, folder))
@@ -149,14 +149,14 @@ def _is_litter_folder(folder: str) -> bool:
     return any(map(names.is_litter, folder.split("/")))
 
 
-def _splits_of(folders: set[str], stated: Stated) -> dict[str, tuple[str | None, str]]:
+def _splits_of(folders: set[str], options: LayoutOptions) -> dict[str, tuple[str | None, str]]:
     """If the paths first part into splits: each folder's split, and its path from there."""
     shared = len(posixpath.commonpath(list(folders))) if len(folders) > 1 else 0
     parts = {folder: folder[shared:].lstrip("/").partition("/") for folder in folders}
     tops = {top for top, _, _ in parts.values()}
-    exact = {stated.role_of(top, exactly=True) for top in tops}
+    exact = {options.role_of(top, exactly=True) for top in tops}
     nested = {
-        stated.role_of(top) for top, _, rest in parts.values() if rest and names.is_split(top)
+        options.role_of(top) for top, _, rest in parts.values() if rest and names.is_split(top)
     }
     has_both = {names.TRAIN, names.VALIDATION} <= exact or (
         names.TRAIN in nested and len(nested) > 1
@@ -165,5 +165,5 @@ def _splits_of(folders: set[str], stated: Stated) -> dict[str, tuple[str | None,
     if len(tops) < 2 or not (has_both or are_splits):
         return {}
     # As among folders, train/ wins over train_masks/.
-    roles = {top: stated.role_of(top, exactly=stated.role_of(top) in exact) for top in tops}
+    roles = {top: options.role_of(top, exactly=options.role_of(top) in exact) for top in tops}
     return {folder: (roles[top], rest) for folder, (top, _, rest) in parts.items()}

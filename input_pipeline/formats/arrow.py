@@ -7,11 +7,10 @@ from typing import Any
 
 from input_pipeline.containers import records
 from input_pipeline.errors import DataError
-from input_pipeline.formats import copied
 from input_pipeline.labels import columns, splits
 from input_pipeline.listing import Document, Listing, Scan, Table, Tag
 from input_pipeline.manifest import MAX_RECORD_BYTES, Storage
-from input_pipeline.stated import Stated, flag
+from input_pipeline.options import LayoutOptions, flag
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _USUAL_COLUMNS = {
@@ -30,19 +29,19 @@ def recognises(head: bytes) -> bool:
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     """Copies the images of those files into `scan.scratch`, and lists them with their labels."""
     is_parquet = Document(paths[0]).head(4) == _PARQUET
-    copied.require_scratch(paths[0], "Parquet" if is_parquet else "Arrow", scan)
+    scan.require_scratch(paths[0], "Parquet" if is_parquet else "Arrow")
     scan.notes.extend(records.check_shards(paths))
 
     def scan_file(path: Path) -> tuple[Path, Table, list[str], list[str]]:
-        import pyarrow
+        import pyarrow  # noqa: PLC0415
 
         try:
             schema, batches = _opened(path)
             image, label = (_column(path, schema, key, scan) for key in _USUAL_COLUMNS)
             values = list(_values(batches, label))
             roles = _roles(path, schema, batches, scan)
-            copy, spans = copied.copy(
-                path, lambda: (_image(value, path) for value in _values(batches, image)), scan
+            copy, spans = scan.copy_images(
+                path, lambda: (_image(value, path) for value in _values(batches, image))
             )
         except (pyarrow.ArrowException, OSError) as error:
             if isinstance(error, OSError) and error.errno:
@@ -68,8 +67,8 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
 
 def _opened(path: Path) -> tuple[Any, Any]:
     """A file's schema, and a function that gives its record batches, with at least that column."""
-    import pyarrow.ipc
-    import pyarrow.parquet
+    import pyarrow.ipc  # noqa: PLC0415
+    import pyarrow.parquet  # noqa: PLC0415
 
     if (head := Document(path).head(6)).startswith(_PARQUET):
         file = pyarrow.parquet.ParquetFile(path)
@@ -84,7 +83,7 @@ def _values(batches: Any, column: str) -> Iterator[Any]:
 
 
 def _column(path: Path, schema: Any, key: str, scan: Scan) -> str:
-    given = getattr(scan.stated, key)
+    given = getattr(scan.options, key)
     for name in [given] if given else _USUAL_COLUMNS[key]:
         if name in schema.names:
             return str(name)
@@ -99,19 +98,21 @@ def _roles(path: Path, schema: Any, batches: Any, scan: Scan) -> list[str]:
 
     def holds_splits(name: str) -> bool:
         values = map(str, _values(batches, name))  # Unread, if the name settles it.
-        return name.lower() == "split" or all(splits.roles(set(values), name, Stated()).values())
+        return name.lower() == "split" or all(
+            splits.roles(set(values), name, LayoutOptions()).values()
+        )
 
-    if scan.stated.ignores_splits:
+    if scan.options.ignores_splits:
         return []
     headed = filter(holds_splits, filter(splits.HEADING.fullmatch, schema.names))
-    column = scan.stated.split_column or next(headed, "split")
-    is_named = any(map(scan.stated.role_of, (path.name, path.parent.name)))
+    column = scan.options.split_column or next(headed, "split")
+    is_named = any(map(scan.options.role_of, (path.name, path.parent.name)))
     if column not in schema.names:
-        if scan.stated.split_column or scan.stated.split_values:
+        if scan.options.split_column or scan.options.split_values:
             raise columns.no_column(path, "split_column", column, ", ".join(schema.names))
         return []
     values = list(map(str, _values(batches, column)))
-    roles = splits.roles(set(values), column, scan.stated)
+    roles = splits.roles(set(values), column, scan.options)
     if is_named and set(roles.values()) <= {scan.role, None}:
         return []
     if unknown := [value for value, role in roles.items() if not role]:

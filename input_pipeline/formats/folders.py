@@ -15,13 +15,13 @@ MAX_DEPTH = 100
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     """Lists the images below a folder, or below each of the folders that a split is cut into."""
     parts = [images_below(folder, scan) for folder in paths]
-    if scan.role == names.TRAIN and not scan.stated.labels:
+    if scan.role == names.TRAIN and not scan.options.labels:
         for folder, part in zip(paths, parts, strict=True):
             filled = {image.partition("/")[0] for image in part if "/" in image}
             _account_for_the_rest(folder, filled, scan)
     images = [image for part in parts for image in part]
     if len(paths) > 1 and (repeated := len(images) - len(set(images))) > len(images) / 4:
-        scan.doubt(
+        scan.report_ambiguity(
             "numbered_folders",
             f"{repeated:,} names recur in the folders from {paths[0]} to {paths[-1].name}, which "
             "would be parts of one split. If they are versions of it, give only one as data.path.",

@@ -14,7 +14,6 @@ import numpy as np
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.formats import copied
 from input_pipeline.listing import Listing, Scan, Table, Tag
 from input_pipeline.manifest import Storage
 
@@ -28,7 +27,7 @@ def recognises(head: bytes) -> bool:
 
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     """Copies the pixels of those batches into `scan.scratch`, and lists them with their labels."""
-    copied.require_scratch(paths[0], "a batch of Theano-MPI's", scan)
+    scan.require_scratch(paths[0], "a batch of Theano-MPI's")
     paths, parts = _in_order(paths)
     origin, labels = _labels(paths[0].parent, scan)
     shapes = scan.each(_shape, paths)
@@ -39,7 +38,7 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
             f"{origin} has {len(labels):,} labels, and {paths[0].parent} has {count:,} images. "
             "Copy the batches that are missing, or the labels that go with these."
         )
-    copies = scan.each(lambda path: copied.copy(path, lambda: _images(path), scan), paths)
+    copies = scan.each(lambda path: scan.copy_images(path, lambda: _images(path)), paths)
     tables, remaining = [Table() for _ in paths], iter(labels.tolist())
     for table, (_, spans), (channels, height, width, _) in zip(tables, copies, shapes, strict=True):
         for span in spans:
@@ -69,10 +68,10 @@ def _in_order(paths: Sequence[Path]) -> tuple[list[Path], int]:
 
 
 def _labels(folder: Path, scan: Scan) -> tuple[Path, np.ndarray]:
-    role = scan.stated.role_of(folder.name) or scan.role
+    role = scan.options.role_of(folder.name) or scan.role
     places = [p for p in (folder, folder.parent, folder.parent / "labels") if p.is_dir()]
     arrays = [path for place in places for path in sorted(place.glob("*label*.npy"))]
-    if len(found := [path for path in arrays if scan.stated.role_of(path.name) == role]) != 1:
+    if len(found := [path for path in arrays if scan.options.role_of(path.name) == role]) != 1:
         usual = folder.parent / f"labels/{'train' if role == names.TRAIN else 'val'}_labels.npy"
         raise DataError(f"{folder} needs one array of labels, and has {len(found)}. Keep {usual}.")
     with contextlib.suppress(ValueError, EOFError):
@@ -84,7 +83,7 @@ def _labels(folder: Path, scan: Scan) -> tuple[Path, np.ndarray]:
 
 @contextlib.contextmanager
 def _batch(path: Path) -> Iterator[Any]:
-    import h5py
+    import h5py  # noqa: PLC0415
 
     def if_batch(_: str, item: Any) -> Any:
         is_array = isinstance(item, h5py.Dataset) and item.ndim == 4 and item.dtype == np.uint8

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from input_pipeline.containers.window import Span, Window, opened
 from input_pipeline.errors import DataError
-from input_pipeline.formats import copied
 from input_pipeline.listing import Listing, Scan, Table, Tag
 from input_pipeline.manifest import Storage
 
@@ -22,10 +21,10 @@ def recognises(head: bytes) -> bool:
 
 def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     """Copies the images of those files into `scan.scratch`, and lists them with their labels."""
-    copied.require_scratch(paths[0], "MXNet's RecordIO", scan)
+    scan.require_scratch(paths[0], "MXNet's RecordIO")
 
     def scan_file(path: Path) -> tuple[Path, Table]:
-        copy, spans = copied.copy(path, lambda: _records(path, scan), scan)
+        copy, spans = scan.copy_images(path, lambda: _records(path, scan))
         table = Table()
         with opened(copy) as window:
             for span in spans:
@@ -66,7 +65,7 @@ def _add(table: Table, window: Window, record: Span, path: Path, scan: Scan) -> 
         (label,) = struct.unpack("<f", window.read(record.start + _HEADER.size, 4))
     if count > 1:
         message = f"{path} has several labels in a record, and the first would be its class."
-        scan.doubt("several_classes", message)
+        scan.report_ambiguity("several_classes", message)
     if not label.is_integer():
         raise DataError(
             f"Record {number} of {path} has the label {label:g}, which is no class. "

@@ -60,7 +60,7 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     stored_as = info.get("fileFormat") or "tfrecord"
     if stored_as not in (Storage.TFRECORD, Storage.ARRAY_RECORD):
         raise DataError(f"{root} is stored as {stored_as}. Prepare it as tfrecord or array_record.")
-    wanted = TEST if scan.role == VALIDATION and scan.stated.validates_on_test else scan.role
+    wanted = TEST if scan.role == VALIDATION and scan.options.validates_on_test else scan.role
     name = next((name for name in _SPLIT_NAMES[wanted] if name in splits), None)
     if name is None and scan.is_certain and len(splits) == 1:
         (name,) = splits
@@ -97,7 +97,7 @@ def prepared_colors(root: Path) -> Colors | None:
 def library() -> Any:
     """Imports TensorFlow Datasets, which is slow. Only writing a dataset needs it."""
     os.environ.setdefault("NO_GCE_CHECK", "true")  # Keeps it off cloud metadata servers.
-    import tensorflow_datasets
+    import tensorflow_datasets  # noqa: PLC0415
 
     return tensorflow_datasets
 
@@ -109,7 +109,7 @@ def _with_origins(listing: Listing, path: Path, name: str, scan: Scan) -> Listin
         if stored["format_version"] > ORIGINS_VERSION:
             raise DataError(f"{path} is from a later rn50. Upgrade rn50.")
         rows = stored[name].reshape(len(listing.split), 3)
-    subjects = rows[:, 2] * (not scan.stated.ignores_subjects)
+    subjects = rows[:, 2] * (not scan.options.ignores_subjects)
     return listing._replace(
         split=dataclasses.replace(listing.split, digests=rows[:, :2], subjects=subjects)
     )
@@ -117,7 +117,7 @@ def _with_origins(listing: Listing, path: Path, name: str, scan: Scan) -> Listin
 
 def _scan_array_record(keys: tfrecord.Keys, path: Path) -> Table:
     """Records are compressed, so finding a label means reading its image too."""
-    from array_record.python.array_record_module import ArrayRecordReader
+    from array_record.python.array_record_module import ArrayRecordReader  # noqa: PLC0415
 
     table = Table()
     try:

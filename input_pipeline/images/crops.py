@@ -1,12 +1,12 @@
-"""Which part of an image the network sees. Sizes are (height, width) throughout."""
+"""Which part of an image the model sees. Sizes are (height, width) throughout."""
 
 import dataclasses
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from input_pipeline.images.colors import DEFAULT, Colors
+from input_pipeline.images.resizing import Filter, resize
 
 _ATTEMPTS = 10
 _TRIMMED = 0.1  # The most that training takes off a side of an image that is seen whole.
@@ -71,10 +71,7 @@ class CenterCrop:
     whole_above_aspect: float | None = None
 
     def of(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Follows torchvision's `Resize` and `CenterCrop`, but computes only the pixels that stay.
-
-        It works in floats, a channel at a time, so that it rounds only once.
-        """
+        """Follows torchvision's `Resize` and `CenterCrop`, computing only the pixels that stay."""
         sides = np.array(pixels.shape[:2])
         if (sides == self.size).all() and self.resize == self.size:
             return pixels
@@ -83,12 +80,10 @@ class CenterCrop:
         (top, left), (bottom, right) = np.array([corner, corner + self.size]) * sides / resized
         if _is_elongated(sides, self.whole_above_aspect):
             top, left, bottom, right = 0, 0, *sides
-        kernel = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
-        planes = [
-            plane.convert("F").resize((self.size, self.size), kernel, (left, top, right, bottom))
-            for plane in Image.fromarray(pixels).split()
-        ]
-        return (np.dstack(list(map(np.asarray, planes))) + 0.5).clip(0, 255).astype(np.uint8)
+        crop = np.empty((self.size, self.size, 3), np.uint8)
+        filter = Filter.EXACT_BICUBIC if self.bicubic else Filter.EXACT_BILINEAR
+        resize(pixels, crop, filter, box=(left, top, right, bottom))
+        return crop
 
 
 def _is_elongated(sizes: NDArray[np.int64], aspect: float | None) -> NDArray[np.bool_]:

@@ -1,19 +1,20 @@
-"""From stored images to their pixels. TensorFlow's decoders run without the GIL."""
+"""The one way from stored images to their pixels.
+
+Plain JPEGs and PNGs go to TensorFlow's decoders, which run without the GIL, and the rest to Pillow.
+A resident run gives them all to Pillow, so that it needs no TensorFlow.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
 from input_pipeline.errors import BadImageError
 from input_pipeline.images import pictures
 from input_pipeline.images.colors import DEFAULT, Colors
 from input_pipeline.images.pictures import Decoder, Picture, Pixels
-
-tf.config.set_visible_devices([], "GPU")
 
 Windows = NDArray[np.int32]  # A row of top, left, height and width for each picture.
 
@@ -42,14 +43,28 @@ def decode(
 
 
 def whole(
-    contents: Sequence[bytes | BadImageError], upright: bool, colors: Colors = DEFAULT
+    contents: Sequence[bytes | BadImageError],
+    upright: bool,
+    colors: Colors = DEFAULT,
+    with_tensorflow: bool = True,
 ) -> Iterator[tuple[int, Pixels | BadImageError]]:
     """Each image file's number with all its pixels, or with what is wrong with it, in any order."""
     found, bad = pictures.look_at_all(contents, upright)
     yield from bad.items()
     numbers, good = list(found), list(found.values())
+    if not with_tensorflow:
+        good = [picture._replace(decoder=Decoder.PILLOW) for picture in good]
     windows = np.array([(0, 0, picture.height, picture.width) for picture in good], np.int32)
     yield from ((numbers[n], pixels) for n, pixels in decode(good, upright, windows, colors))
+
+
+@functools.cache
+def tensorflow() -> Any:
+    """TensorFlow, kept off the GPUs. It is slow to import, and a resident run may lack it."""
+    import tensorflow as tf  # noqa: PLC0415
+
+    tf.config.set_visible_devices([], "GPU")
+    return tf
 
 
 def _groups(found: Sequence[Picture]) -> Iterator[list[int]]:
@@ -71,8 +86,9 @@ def _decode_group(
 ) -> list[Pixels]:
     decoder, contents = group[0].decoder, [picture.content for picture in group]
     if decoder == Decoder.PILLOW:
-        decoded = [pictures.decode(content, upright, colors) for content in contents]
+        decoded = [np.asarray(pictures.as_rgb(content, upright, colors)) for content in contents]
     else:
+        tf = tensorflow()
         arguments = tf.constant(contents, tf.string), tf.constant(windows)
         try:
             with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
@@ -90,19 +106,20 @@ def _decode_group(
 @functools.cache
 def _program(decoder: Decoder, count: int) -> Any:
     """From that many files and windows to a tensor for each: a JPEG's window, or a whole PNG."""
+    tf = tensorflow()
 
-    def one(content: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+    def one(content: Any, window: Any) -> Any:
         if decoder == Decoder.PNG:
             return tf.io.decode_png(content, channels=3)
         return tf.io.decode_and_crop_jpeg(content, window, 3, dct_method="INTEGER_ACCURATE")
 
-    def each(contents: tf.Tensor, windows: tf.Tensor) -> list[tf.Tensor]:
+    def each(contents: Any, windows: Any) -> list[Any]:
         return list(map(one, tf.unstack(contents), tf.unstack(windows)))
 
     specs = tf.TensorSpec([count], tf.string), tf.TensorSpec([count, 4], tf.int32)
     return tf.function(each, autograph=False).get_concrete_function(*specs)
 
 
-def _view(tensor: tf.Tensor) -> NDArray:
+def _view(tensor: Any) -> NDArray:
     """`tensor.numpy()` would copy, and hold the GIL meanwhile."""
     return np.asarray(memoryview(tensor))

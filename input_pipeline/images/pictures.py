@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from input_pipeline.errors import BadImageError
-from input_pipeline.images.colors import DEFAULT, Colors, is_deep
+from input_pipeline.images.colors import Colors, is_deep
 
 MAX_PIXELS = 150_000_000
 DAMAGED = "it is cut short or damaged"
@@ -77,11 +77,6 @@ def look_at_all(
     return found, bad
 
 
-def decode(content: bytes, upright: bool, colors: Colors = DEFAULT) -> Pixels:
-    """An image file's RGB pixels, decoded by Pillow."""
-    return np.asarray(as_rgb(content, upright, colors))
-
-
 def as_rgb(content: bytes, upright: bool, colors: Colors) -> Image.Image:
     """The image in those bytes, in 8-bit RGB."""
     with opened(content) as image:
@@ -135,7 +130,7 @@ def _deep_colors(image: ImageFile.ImageFile, content: bytes) -> NDArray | None:
         re.search(r"(RGB[AX]?|LA);16[BLN]|'RGB', \d{4,5}\)", str(tile.args)) for tile in image.tile
     ):
         return None
-    import cv2  # A resident run needs it for nothing else.
+    import cv2  # noqa: PLC0415 - A resident run needs it for nothing else.
 
     values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:

@@ -16,11 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from input_pipeline.errors import naming_unreadable_files
-from input_pipeline.indexing import cache
+from input_pipeline.indexing import manifest_file
 from input_pipeline.loading import reading
 from input_pipeline.manifest import WHOLE_FILE, Manifest, Split, Stamp, Storage
 from input_pipeline.parallel import Progress, in_parallel, no_progress
-from input_pipeline.retrying import passing_cause, patiently
+from rn50 import store
+from rn50.store import with_retries
 
 Digests = NDArray[np.uint64]  # A row of two for each image.
 
@@ -47,7 +48,7 @@ def added(manifest: Manifest, cache_dir: Path | None, progress: Progress = no_pr
         return manifest
     key = repr(["digests", manifest.fingerprint(), *(split.root for split in manifest.splits)])
     cache_dir = cache_dir if sum(map(len, manifest.splits)) > _WORTH_CACHING else None
-    if cache_dir and (cached := cache.load(cache_dir, key)):
+    if cache_dir and (cached := manifest_file.load_cached(cache_dir, key)):
         return _with(manifest, [split.digests for split in cached.splits])
     samples = [_samples(split, progress) for split in manifest.splits]
     distinct, counts = np.unique(np.concatenate(samples), return_counts=True)
@@ -59,7 +60,7 @@ def added(manifest: Manifest, cache_dir: Path | None, progress: Progress = no_pr
     manifest = _with(manifest, list(map(np.column_stack, zip(samples, wholes, strict=True))))
     if cache_dir:
         with naming_unreadable_files():
-            cache.store(cache_dir, key, manifest, _stamps(manifest))
+            manifest_file.store_cached(cache_dir, key, manifest, _stamps(manifest))
     return manifest
 
 
@@ -105,7 +106,7 @@ def _stamps(manifest: Manifest) -> list[Stamp]:
             split.paths(np.arange(len(split))), split.lengths.tolist(), strict=True
         )
     }
-    return [patiently(Stamp.of, os.fsdecode(path)) for path in sorted(paths)]
+    return [with_retries(Stamp.of, os.fsdecode(path)) for path in sorted(paths)]
 
 
 def _samples(split: Split, progress: Progress) -> NDArray[np.uint64]:
@@ -117,7 +118,7 @@ def _samples(split: Split, progress: Progress) -> NDArray[np.uint64]:
         if split.storage == Storage.TFRECORD:
             starts, lengths = starts + split.details[examples, 0], split.details[examples, 1]
         places = zip(split.paths(examples), starts.tolist(), lengths.tolist(), strict=True)
-        return [patiently(_sample_of_file, *place) for place in places]
+        return [with_retries(_sample_of_file, *place) for place in places]
 
     return _for_each(of_chunk, np.arange(len(split)), progress)
 
@@ -154,7 +155,7 @@ def _sample_of_file(path: bytes, start: int, length: int) -> int:
         finally:
             os.close(descriptor)
     except OSError as error:
-        if passing_cause(error):
+        if store.is_transient(error):
             raise OSError(error.errno, error.strerror, os.fsdecode(path)) from error
         return 0  # Whoever reads it in earnest names the failure.
 

@@ -25,7 +25,7 @@ from input_pipeline.formats import (
 )
 from input_pipeline.listing import FileFormat, Format
 from input_pipeline.names import TRAIN, VALIDATION
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 
 TO_PREPARE: tuple[FileFormat, ...] = (arrow, compressed, hickle, recordio)  # Not read in place.
 UNFINISHED = "unfinished"  # The folder that marks an output of `prepare` as half-written,
@@ -59,12 +59,12 @@ class Place(NamedTuple):
 Places = dict[str | None, Place]  # By split. None is a lone one, whose name does not say.
 
 
-def find(path: Path, stated: Stated) -> Places:
+def find(path: Path, options: LayoutOptions) -> Places:
     """Where each split of the dataset at `path` lies. Raises `DataError` if there is none."""
     if path.is_dir():
-        found = _dataset_at(path, stated)
+        found = _dataset_at(path, options)
         if not found and not _has_class_folders(path):
-            found = _dataset_below(path, stated)
+            found = _dataset_below(path, options)
         if found:
             return found
     place = _split_at(path)
@@ -76,7 +76,7 @@ def find(path: Path, stated: Stated) -> Places:
     return {None: place}
 
 
-def _dataset_at(folder: Path, stated: Stated) -> Places:
+def _dataset_at(folder: Path, options: LayoutOptions) -> Places:
     if (folder / UNFINISHED / PLAN).exists():
         raise DataError(
             f"{folder} is half-written. Run the same rn50 prepare command to finish it."
@@ -90,19 +90,19 @@ def _dataset_at(folder: Path, stated: Stated) -> Places:
         return {}
     if _are_classes([path for path in entries if path.is_dir()]):
         return {}
-    named = {r: [p for p in entries if stated.role_of(p.name) == r] for r in (TRAIN, VALIDATION)}
+    named = {r: [p for p in entries if options.role_of(p.name) == r] for r in (TRAIN, VALIDATION)}
     found: Places = {}
     for role, paths in named.items():
         places = [_split_at(path) for path in paths if path.is_dir()]
         places += _sets_of_files([path for path in paths if not path.is_dir()])
-        if place := _choose(folder, list(filter(None, places)), stated):
+        if place := _choose(folder, list(filter(None, places)), options):
             found[role] = place
     # A split that is there and unusable must not pass for one that is absent.
     for path in (p for role, paths in named.items() if found and role not in found for p in paths):
         if _promises_images(path):
             raise DataError(_nothing_usable(path))
     if list(found) == [TRAIN]:
-        tests = [p for p in entries if names.is_split(p.name) and not stated.role_of(p.name)]
+        tests = [p for p in entries if names.is_split(p.name) and not options.role_of(p.name)]
         found[TRAIN] = found[TRAIN]._replace(rivals=(*found[TRAIN].rivals, *tests[:1]))
     return found
 
@@ -128,12 +128,12 @@ def _promises_images(path: Path) -> bool:
     return path.suffix in ("", ".tfrecord") and any(map(str.isdigit, path.name))
 
 
-def _choose(folder: Path, places: list[Place], stated: Stated) -> Place | None:
+def _choose(folder: Path, places: list[Place], options: LayoutOptions) -> Place | None:
     """The one to use of several for one split. Plain names and formats come first."""
 
     def rank(place: Place) -> tuple[bool, bool]:
         own = place.paths[0].relative_to(folder).parts[0]
-        return place.format in TO_PREPARE, not stated.role_of(own, exactly=True)
+        return place.format in TO_PREPARE, not options.role_of(own, exactly=True)
 
     distinct = sorted({place.paths[0].resolve(): place for place in places}.values(), key=rank)
     equals = [place for place in distinct if rank(place) == rank(distinct[0])]
@@ -180,7 +180,7 @@ def _split_at(path: Path) -> Place | None:
     if _lacks_tfds_info(path, entries):
         return None
     files = [file for file in entries if not _NOT_THE_DATA.search(file.name)]
-    return _choose(path, list(_sets_of_files(files)), Stated())
+    return _choose(path, list(_sets_of_files(files)), LayoutOptions())
 
 
 def _sets_of_files(files: Sequence[Path]) -> Iterator[Place]:
@@ -218,7 +218,7 @@ def _has_class_folders(folder: Path) -> bool:
     return bool(next(holding, None) and next(holding, None))
 
 
-def _dataset_below(top: Path, stated: Stated) -> Places:
+def _dataset_below(top: Path, options: LayoutOptions) -> Places:
     """Looks through wrappers, such as Kaggle's ILSVRC/Data/CLS-LOC or a TFDS name and version."""
     level = [top]
     for _ in range(_SEARCH_DEPTH):
@@ -229,7 +229,7 @@ def _dataset_below(top: Path, stated: Stated) -> Places:
             for below in sorted(names.subfolders(folder))
             if not names.role_of(below.name, exactly=True)
         ]
-        found = {f: places for f in level if (places := _usable_dataset_at(f, stated))}
+        found = {f: places for f in level if (places := _usable_dataset_at(f, options))}
         versions = [folder for folder in found if _VERSION.fullmatch(folder.name)]
         if len(versions) == len(found) and len({folder.parent for folder in versions}) == 1:
             return found[max(versions, key=lambda v: tuple(map(int, v.name.split("."))))]
@@ -241,9 +241,9 @@ def _dataset_below(top: Path, stated: Stated) -> Places:
     return {}
 
 
-def _usable_dataset_at(folder: Path, stated: Stated) -> Places:
+def _usable_dataset_at(folder: Path, options: LayoutOptions) -> Places:
     try:
-        return _dataset_at(folder, stated)
+        return _dataset_at(folder, options)
     except PermissionError:
         return {}
 

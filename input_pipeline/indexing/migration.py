@@ -22,8 +22,8 @@ from input_pipeline.indexing.splitting import Splitting
 from input_pipeline.labels import text
 from input_pipeline.listing import Document, Format, Listing, Scan
 from input_pipeline.manifest import Manifest, Split, Stamp
+from input_pipeline.options import NO_COLUMN
 from input_pipeline.parallel import Progress
-from input_pipeline.stated import NO_COLUMN
 
 
 def manifest_with(
@@ -44,13 +44,13 @@ def manifest_with(
 
 
 def _readings(source: Source, is_first_releases: bool, progress: Progress) -> Iterator[Manifest]:
-    stated = source.stated._replace(accept="no_label,spellings,masks", split_by=NO_COLUMN)
-    tables = [stated.labels] if stated.labels else []
+    options = source.options._replace(accept="no_label,spellings,masks", split_by=NO_COLUMN)
+    tables = [options.labels] if options.labels else []
 
     def read(source: Source, **changes: Any) -> Iterator[Manifest]:
         with contextlib.suppress(DataError):
-            changed = dataclasses.replace(source, stated=stated._replace(**changes))
-            yield (manifest := changed.index(None, progress, despite_doubts=True))
+            changed = dataclasses.replace(source, options=options._replace(**changes))
+            yield (manifest := changed.index(None, progress, unchecked=True))
             tables.extend(manifest.tables)
 
     yield from read(source)
@@ -58,8 +58,8 @@ def _readings(source: Source, is_first_releases: bool, progress: Progress) -> It
         train, *held = (p._replace(format=_AsFirstListed(p.format)) for p in source.places)
         first = dataclasses.replace(source, train=train, validation=next(iter(held), None))
         yield from read(first, split_column=NO_COLUMN)
-    for word in ("val", "valid", "validation", "dev", "eval") if stated.split_values else ():
-        yield from read(source, split_values=f"{stated.split_values},{word}=validation")
+    for word in ("val", "valid", "validation", "dev", "eval") if options.split_values else ():
+        yield from read(source, split_values=f"{options.split_values},{word}=validation")
     for path in filter(Path.is_file, set(tables)):
         start = "\n".join(line for _, line in text.lines_of(Document(path).head(2**12))[:3])
         for heading in set(re.findall(r"(?i)\bis[ _-]?(?:train|val|test)[\w ]*", start)):

@@ -13,19 +13,19 @@ import numpy as np
 from input_pipeline import names
 from input_pipeline.errors import DataError, NotInPlaceError, naming_unreadable_files
 from input_pipeline.formats import folders
-from input_pipeline.indexing import cache, discovery, labelling, tables, unused_tables
-from input_pipeline.indexing.class_map import ClassMap, LabelSets
+from input_pipeline.indexing import discovery, manifest_file, tables, unused_tables
+from input_pipeline.indexing.classes import ClassMap, LabelSets, mended, without_masks
 from input_pipeline.indexing.discovery import Place, Places
 from input_pipeline.labels import by_path, search
 from input_pipeline.listing import Listing, Scan
 from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION, role_of
+from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 from input_pipeline.parallel import Progress, no_progress
-from input_pipeline.retrying import patiently
-from input_pipeline.stated import NO_COLUMN, Stated, flag
+from rn50.store import with_retries
 
 _TFDS_NAME = re.compile(r"[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.\d+\.\d+)?")  # name/config:version
-_MOST_DOUBTS = 5
+_MOST_AMBIGUITIES = 5
 _KAGGLE_LEVELS = ("CLS-LOC", "Data", "ILSVRC")
 
 
@@ -38,7 +38,7 @@ class Source:
     label_file: Path | None  # For the validation split, or for a lone one.
     typed: tuple[str, str | None]
     root: Path  # The folder that was given, or that of the file which was.
-    stated: Stated
+    options: LayoutOptions
     is_output: Callable[[Path], bool]  # Whether rn50 wrote that file, which is then never read.
     is_only_validation: bool = False  # Then `train` is that split.
 
@@ -47,41 +47,43 @@ class Source:
         cache_dir: Path | None,
         progress: Progress = no_progress,
         scratch: Path | None = None,
-        despite_doubts: bool = False,
+        unchecked: bool = False,
     ) -> Manifest:
         """Every labelled image, in the splits that the data itself has, from the cache or a scan.
 
         `scratch` is a folder for copies of the formats that cannot be read in place.
         """
-        key = repr([self.label_file, self.root, self.stated, *(place[1:] for place in self.places)])
+        key = repr(
+            [self.label_file, self.root, self.options, *(place[1:] for place in self.places)]
+        )
         with naming_unreadable_files():  # The folders beside the data change too often to stamp.
-            key += repr(patiently(self._tables_beside))
-        if not (manifest := cache_dir and cache.load(cache_dir, key)):
+            key += repr(with_retries(self._tables_beside))
+        if not (manifest := cache_dir and manifest_file.load_cached(cache_dir, key)):
             scan = Scan(
                 TRAIN,
-                stated=self.stated,
+                options=self.options,
                 scratch=scratch,
                 progress=progress,
                 is_output=self.is_output,
             )
             try:
                 with naming_unreadable_files():
-                    manifest = patiently(self._scan, scan)
+                    manifest = with_retries(self._scan, scan)
             except NotInPlaceError as error:
                 raise DataError(
                     f"{error} Convert it once, and then use DIR:\n"
                     f"  rn50 prepare {self.flags()} --output=DIR"
                 ) from error
-            except DataError as error:  # A doubt may well be its cause.
-                said = [*(doubt.message for doubt in scan.doubts[:1]), str(error)]
+            except DataError as error:  # An ambiguity may well be its cause.
+                said = [*(ambiguity.message for ambiguity in scan.ambiguities[:1]), str(error)]
                 raise DataError("\n".join(said)) from error
             if cache_dir:
-                cache.store(cache_dir, key, manifest, scan.stamps)
-        if manifest.doubts and not despite_doubts:
-            kinds, messages = zip(*manifest.doubts[:_MOST_DOUBTS], strict=True)
+                manifest_file.store_cached(cache_dir, key, manifest, scan.stamps)
+        if manifest.ambiguities and not unchecked:
+            kinds, messages = zip(*manifest.ambiguities[:_MOST_AMBIGUITIES], strict=True)
             raise DataError(
                 "\n".join(
-                    [*messages, f"To go on with that reading, add {self.stated.accepting(*kinds)}"]
+                    [*messages, f"To go on with that reading, add {self.options.accepting(*kinds)}"]
                 )
             )
         return manifest
@@ -89,9 +91,9 @@ class Source:
     def flags(self) -> str:
         """The flags that give this source to `rn50 eval` or `rn50 prepare`."""
         given: dict[str, object] = {"data": self.typed[0], "validation_path": self.typed[1]}
-        given |= {"validation_labels": self.label_file, **self.stated._asdict()}
-        given["validation_split"] = self.stated.validates_on_test and names.TEST
-        if self.stated.labels == Path(self.typed[0]).expanduser().absolute():
+        given |= {"validation_labels": self.label_file, **self.options._asdict()}
+        given["validation_split"] = self.options.validates_on_test and names.TEST
+        if self.options.labels == Path(self.typed[0]).expanduser().absolute():
             del given["labels"]
         for key, value in given.items():
             if isinstance(value, Path) and value.is_relative_to(Path.cwd()):
@@ -106,11 +108,11 @@ class Source:
     def holds(self, path: Path) -> bool:
         """Whether something written at `path` would lie in the data, or replace a table of it."""
         if path.resolve() in [
-            file.resolve() for file in (self.stated.labels, self.label_file) if file
+            file.resolve() for file in (self.options.labels, self.label_file) if file
         ]:
             return True
         roots = [p for place in self.places if place.paths[0].is_dir() for p in place.paths]
-        if self.stated.labels == Path(os.path.expanduser(self.typed[0])).absolute():
+        if self.options.labels == Path(os.path.expanduser(self.typed[0])).absolute():
             return names.is_image(path.name) and path.resolve().is_relative_to(self.root.resolve())
         roots += [Path(os.path.expanduser(typed)) for typed in self.typed if typed]
         return any(
@@ -129,14 +131,14 @@ class Source:
             for role, place in places.items()
             if place and len((listing := _list(place, self._for(role, scan))).split)
         }
-        if scan.stated.labels:
+        if scan.options.labels:
             train, held = self._by_tables(listings, scan)
         else:
             train, held = self._as_found(listings, scan)
             are_files = all(listing.images for listing in listings.values())
-            if scan.stated.names_a_column and are_files and not scan.tables:
+            if scan.options.names_a_column and are_files and not scan.tables:
                 raise search.no_labels(listings[TRAIN], scan)
-        if scan.stated.validates_on_test and not held and not self.is_only_validation:
+        if scan.options.validates_on_test and not held and not self.is_only_validation:
             raise DataError(
                 f"data.validation_split is test, and {self.root} has no test split. Give the "
                 f"folder that holds train and test, or add {flag('validation_split', VALIDATION)}."
@@ -149,8 +151,13 @@ class Source:
                 f"Files that are not named as images are not used ({len(unused):,}, such as "
                 f"{unused[0]})."
             )
-        notes, doubts = tuple(dict.fromkeys(scan.notes)), tuple(dict.fromkeys(scan.doubts))
-        return dataclasses.replace(manifest, notes=notes, tables=tuple(scan.tables), doubts=doubts)
+        notes, ambiguities = (
+            tuple(dict.fromkeys(scan.notes)),
+            tuple(dict.fromkeys(scan.ambiguities)),
+        )
+        return dataclasses.replace(
+            manifest, notes=notes, tables=tuple(scan.tables), ambiguities=ambiguities
+        )
 
     def _for(self, role: str, scan: Scan) -> Scan:
         """The scan of one of the places."""
@@ -179,7 +186,7 @@ class Source:
         pool = tables.Pool(self.root, homes, listed, scan)
         train, held = pool.divided(self.label_file, self._own_classes(listings, scan))
         if held is None and VALIDATION in listings and not pool.has_used(VALIDATION):
-            unstated = dataclasses.replace(scan, stated=scan.stated._replace(labels=None))
+            unstated = dataclasses.replace(scan, options=scan.options._replace(labels=None))
             held = self._tagged(listings[VALIDATION], self._for(VALIDATION, unstated))
         return (held, None) if self.is_only_validation and train is None else (train, held)
 
@@ -189,12 +196,12 @@ class Source:
             scan,
             notes=[],
             tables=[],
-            doubts=[],
+            ambiguities=[],
             unmatched={},
-            stated=Stated(class_level=scan.stated.class_level, accept=scan.stated.accept),
+            options=LayoutOptions(class_level=scan.options.class_level, accept=scan.options.accept),
         )
         with contextlib.suppress(DataError):
-            if TRAIN in listings and not scan.stated.multi_label:
+            if TRAIN in listings and not scan.options.multi_label:
                 manifest = self._labelled(*self._as_found(listings, quiet), quiet)
                 counts = np.add(
                     manifest.class_counts(manifest.train),
@@ -215,11 +222,13 @@ class Source:
 
     def _labelled(self, train: Listing | None, held: Listing | None, scan: Scan) -> Manifest:
         """The manifest of those splits. The classes are the training split's, if there is one."""
-        train, held = labelling.mended([train, held], scan)
+        train, held = mended([train, held], scan)
         first = train or held
         assert first is not None
         classes = (
-            LabelSets(first) if scan.stated.multi_label else ClassMap(first, self._for(TRAIN, scan))
+            LabelSets(first)
+            if scan.options.multi_label
+            else ClassMap(first, self._for(TRAIN, scan))
         )
         nothing = first.split.take(np.arange(0))
         splits = [classes.label(listing) if listing else nothing for listing in (train, held)]
@@ -231,35 +240,48 @@ def locate(
     path: str,
     validation_path: str | None = None,
     validation_labels: str | None = None,
-    stated: Stated | None = None,
+    options: LayoutOptions | None = None,
     is_output: Callable[[Path], bool] = lambda _: False,
 ) -> Source:
     """Finds the dataset that `path` means. A file or folder wins over a TFDS name. It is quick."""
-    stated, label_file = stated or Stated(), _label_file(validation_labels)
     with naming_unreadable_files():
-        top = _resolve(path)
-        root = top if top.is_dir() else top.parent
-        stated = stated._replace(labels=_label_file(stated.labels))
-        if top.is_file() and top.suffix.lower() in tables.SUFFIXES and not stated.labels:
-            stated, places = stated._replace(labels=top), tables.places_beside(top, stated)
-        else:
-            places = (_for_a_table if stated.labels else discovery.find)(top, stated)
-        train, validation = places.get(TRAIN) or places.get(None), places.get(VALIDATION)
-        if validation_path:
-            others = discovery.find(_resolve(validation_path), stated)
-            validation = others.get(VALIDATION) or next(iter(others.values()))
-            validation = validation._replace(is_certain=True)
-    rest = label_file, (path, validation_path), root, stated, is_output
+        options, label_file = (
+            options or LayoutOptions(),
+            with_retries(_label_file, validation_labels),
+        )
+        return with_retries(_locate, path, validation_path, label_file, options, is_output)
+
+
+def _locate(
+    path: str,
+    validation_path: str | None,
+    label_file: Path | None,
+    options: LayoutOptions,
+    is_output: Callable[[Path], bool],
+) -> Source:
+    top = _resolve(path)
+    root = top if top.is_dir() else top.parent
+    options = options._replace(labels=_label_file(options.labels))
+    if top.is_file() and top.suffix.lower() in tables.SUFFIXES and not options.labels:
+        options, places = options._replace(labels=top), tables.places_beside(top, options)
+    else:
+        places = (_for_a_table if options.labels else discovery.find)(top, options)
+    train, validation = places.get(TRAIN) or places.get(None), places.get(VALIDATION)
+    if validation_path:
+        others = discovery.find(_resolve(validation_path), options)
+        validation = others.get(VALIDATION) or next(iter(others.values()))
+        validation = validation._replace(is_certain=True)
+    rest = label_file, (path, validation_path), root, options, is_output
     if train is None:
         return Source(places[VALIDATION], None, *rest, is_only_validation=True)
     return Source(train, validation, *rest)
 
 
-def _for_a_table(path: Path, stated: Stated) -> Places:
+def _for_a_table(path: Path, options: LayoutOptions) -> Places:
     """Where the images of a table may lie. Any folder will do, if it is no known layout."""
     whole: Places = {None: Place(folders, (path,))}
     try:
-        places = discovery.find(path, stated)
+        places = discovery.find(path, options)
     except DataError:
         if path.is_dir():
             return whole
@@ -281,18 +303,18 @@ def _label_file(typed: str | Path | None) -> Path | None:
 
 def _list(place: Place, scan: Scan) -> Listing:
     listing = place.format.scan(place.paths, scan)
-    if not scan.stated.labels:
+    if not scan.options.labels:
         scan.notes.extend(f"{rival} is not used." for rival in place.rivals)
-    listing = labelling.without_masks(_without_skipped(listing, scan), scan)
-    if place.is_certain and not len(listing.split) and not scan.stated.labels:
+    listing = without_masks(_without_skipped(listing, scan), scan)
+    if place.is_certain and not len(listing.split) and not scan.options.labels:
         raise DataError(f"{place.paths[0]} holds no {scan.role} images. Check that it is whole.")
     return listing
 
 
 def _without_skipped(listing: Listing, scan: Scan) -> Listing:
-    if not (given := scan.stated.skip_folders) or not listing.images:
+    if not (given := scan.options.skip_folders) or not listing.images:
         return listing
-    kept = [n for n, image in enumerate(listing.images) if not scan.stated.skips(image)]
+    kept = [n for n, image in enumerate(listing.images) if not scan.options.skips(image)]
     scan.notes.append(
         f"{flag('skip_folders', given)} leaves out {len(listing.images) - len(kept):,} of the "
         f"images in {listing.origin}."
@@ -303,17 +325,17 @@ def _without_skipped(listing: Listing, scan: Scan) -> Listing:
 def _check_subjects(manifest: Manifest, scan: Scan) -> None:
     """A user who has named the column means it. Otherwise the data's own splits may be meant."""
     train, validation = manifest.splits
-    named = scan.stated.split_by and not scan.stated.ignores_subjects
+    named = scan.options.split_by and not scan.options.ignores_subjects
     if named and not (train.subjects.any() or validation.subjects.any()):
         raise DataError(
-            f"data.split_by is {scan.stated.split_by}, and no table gives the images such ids. "
+            f"data.split_by is {scan.options.split_by}, and no table gives the images such ids. "
             f"Add {flag('labels', 'FILE')}."
         )
     if (
         not named
         and (shared := np.isin(train.subjects, validation.subjects) & (train.subjects > 0)).any()
     ):
-        scan.doubt(
+        scan.report_ambiguity(
             "shared_subjects",
             "Some training images have the same patient or other id as validation "
             f"images ({shared.sum():,}, such as {train.name(int(shared.argmax()))}), so they would "

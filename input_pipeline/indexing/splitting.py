@@ -17,7 +17,7 @@ from input_pipeline.errors import DataError
 from input_pipeline.indexing import digests
 from input_pipeline.indexing.digests import Seen
 from input_pipeline.manifest import Manifest
-from input_pipeline.stated import NO_COLUMN, flag
+from input_pipeline.options import NO_COLUMN, flag
 
 Numbers = NDArray[np.int64]
 

@@ -13,7 +13,8 @@ import numpy as np
 from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.formats import folders
-from input_pipeline.indexing import discovery, labelling
+from input_pipeline.indexing import discovery
+from input_pipeline.indexing.classes import is_unlabelled, note_unlabelled
 from input_pipeline.indexing.discovery import Place, Places
 from input_pipeline.labels import by_path, columns, devkit, records, search, table, text
 from input_pipeline.labels.lookup import Anywhere
@@ -21,7 +22,7 @@ from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import Document, Listing, Scan, Tag
 from input_pipeline.manifest import Split
 from input_pipeline.names import TRAIN, UNUSED, VALIDATION
-from input_pipeline.stated import NO_COLUMN, Stated, flag
+from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 
 SUFFIXES = (*search.SUFFIXES, ".xls", ".ods")  # Of a table that is given as the data's path.
 
@@ -42,7 +43,7 @@ class _Nowhere:
         return Listing("folders", Split.of_files(paths[0], [], 0), [], paths[0])
 
 
-def places_beside(path: Path, stated: Stated) -> Places:
+def places_beside(path: Path, options: LayoutOptions) -> Places:
     """Where to look for the images of a table that is given alone: in and below its folder.
 
     That may be a whole home folder, so it is left alone if the table's paths all lead out of it.
@@ -54,7 +55,7 @@ def places_beside(path: Path, stated: Stated) -> Places:
     ):
         return {None: Place(_Nowhere, (path.parent,))}
     with contextlib.suppress(DataError):
-        places = discovery.find(path.parent, stated)
+        places = discovery.find(path.parent, options)
         if TRAIN in places and all(place.format is folders for place in places.values()):
             return places
     return {None: Place(folders, (path.parent,))}
@@ -74,7 +75,7 @@ class Pool:
         are_files = all(listing.format == "folders" for listing in homes.values())
         has_more = are_files and root not in listed
         more = folders.images_below(root, scan, but=listed) if has_more else []
-        self._more = list(itertools.filterfalse(scan.stated.skips, more))
+        self._more = list(itertools.filterfalse(scan.options.skips, more))
         self._used: set[str | None] = set()
 
     def has_used(self, home: str) -> bool:
@@ -83,10 +84,10 @@ class Pool:
 
     def divided(self, second: Path | None, known: Known) -> Splits:
         """The splits that `data.labels` makes, with any `second` table for the validation."""
-        first, scan = self._scan.stated.labels, self._scan
+        first, scan = self._scan.options.labels, self._scan
         assert first is not None
         lookup = self._lookup()
-        labels = self._read(first, lookup, TRAIN if second else scan.stated.role_of(first.name))
+        labels = self._read(first, lookup, TRAIN if second else scan.options.role_of(first.name))
         if labels is None:
             raise self._no_images(first, lookup)
         is_table = second and not devkit.is_devkit(second)
@@ -130,7 +131,7 @@ class Pool:
             images += where
             homes += [home if len(self._homes) > 1 or home == VALIDATION else None] * len(where)
         homes += [None] * len(self._more)
-        return Anywhere(images + self._more, homes, aliases, self._root, self._scan.stated)
+        return Anywhere(images + self._more, homes, aliases, self._root, self._scan.options)
 
     def _read(self, path: Path, lookup: Anywhere, role: str | None) -> Labels | None:
         content = Document(self._scan.stamp(path)).content()
@@ -151,7 +152,7 @@ class Pool:
             and not _PATH_OF_IMAGE.search(lines[0])
         ):
             return DataError(f"{path} has only a header, {lines[0]}. Add a row for each image.")
-        column = self._scan.stated.image_column
+        column = self._scan.options.image_column
         is_there = re.search(rf"\b{re.escape(column or '')}\b", " ".join(lines), re.IGNORECASE)
         if column and not column.isdecimal() and not is_there:
             return columns.no_column(path, "image_column", column, "".join(lines[:1]))
@@ -218,7 +219,7 @@ def _in_their_homes(labels: Labels, lookup: Anywhere, scan: Scan) -> dict[int, E
 
     def role(example: int) -> str:
         home = lookup.homes[example]
-        if not scan.stated.validates_on_test:
+        if not scan.options.validates_on_test:
             return UNUSED if example in unused else home or TRAIN
         own = {names.role_of(f, exactly=True) for f in names.folders(lookup.images[example])}
         return VALIDATION if example in unused else home or (UNUSED if VALIDATION in own else TRAIN)
@@ -228,12 +229,8 @@ def _in_their_homes(labels: Labels, lookup: Anywhere, scan: Scan) -> dict[int, E
 
 def _without_unlabelled(entries: Mapping[int, Entry], scan: Scan) -> dict[int, Entry]:
     """They go before the classes are numbered, so that `NA` among numbers changes nothing."""
-    kept = {
-        n: entry for n, entry in entries.items() if not labelling.is_unlabelled(entry.tag, scan)
-    }
-    labelling.note_unlabelled(
-        len(entries) - len(kept), len(entries), Path(str(scan.stated.labels)), scan
-    )
+    kept = {n: entry for n, entry in entries.items() if not is_unlabelled(entry.tag, scan)}
+    note_unlabelled(len(entries) - len(kept), len(entries), Path(str(scan.options.labels)), scan)
     return kept
 
 
@@ -244,15 +241,15 @@ def _tags(
     used = {n: entry for n, entry in entries.items() if entry.role != UNUSED}
     for n, entry in used.items():
         if entry.tag == Tag():  # The table only lists images, in their class folders.
-            if not scan.stated.class_level and "/" not in images[n]:
+            if not scan.options.class_level and "/" not in images[n]:
                 raise DataError(
-                    f"{scan.stated.labels} has no column of labels, and {images[n]} lies in no "
+                    f"{scan.options.labels} has no column of labels, and {images[n]} lies in no "
                     f"class folder. Add one called label, or give {flag('label_column', 'NAME')}."
                 )
-            folder = by_path.folder_at(scan.stated.class_level or -1, images[n])
+            folder = by_path.folder_at(scan.options.class_level or -1, images[n])
             used[n] = entry._replace(tag=Tag(folder), cell=folder)
     tags = {n: entry.tag for n, entry in used.items()}
-    if scan.stated.multi_label or not used:
+    if scan.options.multi_label or not used:
         return tags, []
 
     # The very classes that the data has anyway keep their order, as the list of `rn50 data` needs.

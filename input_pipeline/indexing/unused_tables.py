@@ -8,15 +8,15 @@ from pathlib import Path
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.indexing.class_map import NAME_FILES
+from input_pipeline.indexing.classes import NAME_FILES
 from input_pipeline.labels import columns, search, splits, subjects, table, text
 from input_pipeline.labels.columns import Grid
 from input_pipeline.labels.lookup import InOneSplit
 from input_pipeline.listing import Document, Listing, Scan
 from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION
-from input_pipeline.retrying import patiently
-from input_pipeline.stated import Stated, flag
+from input_pipeline.options import LayoutOptions, flag
+from rn50.store import with_retries
 
 _TABLES = (*search.SUFFIXES, ".parquet", ".lst", ".list", ".xml")
 _UNREADABLE = (".xls", ".ods", ".mat")
@@ -31,12 +31,14 @@ _MOST_DOCUMENTS, _NAMED_DOCUMENTS = 100, 8
 def check(
     manifest: Manifest, root: Path, near: Sequence[Path], listings: Sequence[Listing], scan: Scan
 ) -> None:
-    """Doubts the reading if a table that it left alone says otherwise. `near` may hold tables."""
-    stated = scan.stated
+    """Reports an ambiguity if a table that was not read says otherwise. `near` may hold tables."""
+    options = scan.options
     has_published_splits = len(manifest.validation) and all(
         map(names.SYNSET.fullmatch, manifest.classes)
     )
-    is_settled = stated.labels or stated.class_level or has_published_splits or manifest.is_imagenet
+    is_settled = (
+        options.labels or options.class_level or has_published_splits or manifest.is_imagenet
+    )
     if is_settled or not any(listing.images for listing in listings):
         return
     inside = [*scan.unread, *(document for each in listings for document in each.documents)]
@@ -53,7 +55,7 @@ def check(
     nearest = sorted(unused.values(), key=lambda d: (len(d.path.parts), d.path))[:_MOST_DOCUMENTS]
     if found := [d.path for d in nearest if reading.is_contradicted_by(d, root)]:
         more = f" and {len(found) - _NAMED_DOCUMENTS} more" * (len(found) > _NAMED_DOCUMENTS)
-        scan.doubt(
+        scan.report_ambiguity(
             "unused_tables",
             f"{', '.join(map(str, found[:_NAMED_DOCUMENTS]))}{more} may give the images other "
             f"labels or splits, and would not be used. To go by a table, add such keys as "
@@ -76,7 +78,7 @@ class _Reading:
             for example, image in enumerate(listing.images)
             if (name := listing.split.name(example)) in given
         ]
-        self._lookup = InOneSplit([image for image, _ in images], None, Stated())
+        self._lookup = InOneSplit([image for image, _ in images], None, LayoutOptions())
         self._given = [own for _, own in images]
         self._classes = list(map(_plain, manifest.classes))
         self._has_splits = bool(len(manifest.validation))
@@ -92,7 +94,7 @@ class _Reading:
             named = self._count_named(document, numbers_count) if is_text else 0
             if "submission" in path.name.lower() or (is_text and named < 2 - is_ours):
                 return False
-            grid = table.grid_of(document.content(), path, self._lookup, Stated())
+            grid = table.grid_of(document.content(), path, self._lookup, LayoutOptions())
         except PermissionError:
             return False
         except DataError:  # It names images, or is a workbook, and cannot be read.
@@ -123,7 +125,7 @@ class _Reading:
         found = [self._lookup.find(name) for name in grid.values(grid.image)]
         rows = [n for n, examples in enumerate(found) if len(examples) == 1] or range(len(found))
         classes, roles = zip(*(self._given[found[n][0]] for n in rows), strict=True)
-        ids, candidates = subjects.columns_of(grid, Stated()), {}
+        ids, candidates = subjects.columns_of(grid, LayoutOptions()), {}
         for column in grid.others():
             every, heading = grid.values(column), grid.heading(column)
             values = [_plain(every[n]) for n in rows]
@@ -192,7 +194,7 @@ def _documents(root: Path, near: Sequence[Path], scan: Scan) -> Iterator[Documen
     files = set(scan.others)
 
     def look_in(folder: Path, depth: int, is_ours: bool) -> None:
-        entries = [e for e in patiently(names.peek, folder) if not names.is_image(e.name)]
+        entries = [e for e in with_retries(names.peek, folder) if not names.is_image(e.name)]
         files.update(entry.path for entry in entries if entry.is_file())
         for below in (
             Path(e.path) for e in entries if depth and folder not in near[:1] and e.is_dir()

@@ -9,7 +9,7 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels import search
 from input_pipeline.listing import Listing, Scan, Tag
-from input_pipeline.stated import flag
+from input_pipeline.options import flag
 
 _LOOSE_FOLDER = "images"  # Tiny ImageNet keeps its validation images one level down.
 _PHOTOS = re.compile(r"(images?|imgs?|photos?|jpe?g|rgb)", re.IGNORECASE)
@@ -21,7 +21,7 @@ def tag_images(listing: Listing, scan: Scan) -> Listing:
     """The listing with a tag for each of its `images`. One that has tags already is unchanged."""
     if not (images := listing.images):
         return listing
-    if (level := scan.stated.class_level) and not scan.label_file:
+    if (level := scan.options.class_level) and not scan.label_file:
         return listing.tagged((Tag(folder_at(level, image)) for image in images), listing.origin)
     class_of = _classes({image.rpartition("/")[0] for image in images})
     classes = set(class_of.values())
@@ -29,7 +29,7 @@ def tag_images(listing: Listing, scan: Scan) -> Listing:
     are_loose = len(classes) == 1 or "" in classes
     patterns = {re.sub(r"\d+", "", name) for name in classes}
     are_numbered = len(patterns) == 1 and not any(map(names.SYNSET.fullmatch, classes))
-    may_have_file = are_loose or are_numbered or scan.label_file or scan.stated.names_a_column
+    may_have_file = are_loose or are_numbered or scan.label_file or scan.options.names_a_column
     if may_have_file and (tagged := search.by_file(listing, scan, wary=not are_loose)):
         return tagged
     if classes == {""}:
@@ -38,11 +38,11 @@ def tag_images(listing: Listing, scan: Scan) -> Listing:
             raise search.no_labels(listing, scan)
         return listing.tagged((Tag(found[0]) for found in synsets if found), listing.origin)
     _require_only_classes(listing, images, class_of)
-    _doubt_the_level(listing, class_of, scan)
+    _check_class_level(listing, class_of, scan)
     masks = list(filter(_MASKS.search, classes))
     if len(masks) == 1 and _ALL_MASKS.fullmatch(masks[0]):
         message = f"{listing.origin} would have the class {masks[0]}. If those are no photos, add "
-        scan.doubt("masks", f"{message}{flag('skip_folders', masks[0])}.")
+        scan.report_ambiguity("masks", f"{message}{flag('skip_folders', masks[0])}.")
     tags = {folder: Tag(name) for folder, name in class_of.items()}
     return listing.tagged((tags[image.rpartition("/")[0]] for image in images), listing.origin)
 
@@ -101,7 +101,7 @@ def _inner_folders(class_of: dict[str, str]) -> dict[str, set[str]]:
     return dict(sorted(below.items()))
 
 
-def _doubt_the_level(listing: Listing, class_of: dict[str, str], scan: Scan) -> None:
+def _check_class_level(listing: Listing, class_of: dict[str, str], scan: Scan) -> None:
     """Stops where other folders than those taken may be the classes, or may not be photos."""
     below = _inner_folders(class_of)
     inner = {name: found - {"", name} for name, found in below.items() if found - {"", name}}
@@ -122,7 +122,7 @@ def _doubt_the_level(listing: Listing, class_of: dict[str, str], scan: Scan) -> 
         if masks or 0 < len(others) < len(kinds)
         else f"If the inner folders are the classes, add {flag('class_level', level + 1)}."
     )
-    scan.doubt(
+    scan.report_ambiguity(
         "inner_folders",
         f"In {listing.origin}, the class {name} would have the images in {shown}. {remedy}",
     )

@@ -13,7 +13,7 @@ from input_pipeline.labels import splits, text
 from input_pipeline.labels.lookup import Lookup, paths_in
 from input_pipeline.labels.records import ANNOTATION_ID
 from input_pipeline.labels.text import Line, Row
-from input_pipeline.stated import Stated, flag
+from input_pipeline.options import LayoutOptions, flag
 
 _SAMPLE_ROWS = 200
 LABEL_HEADERS = (
@@ -113,37 +113,41 @@ def no_column(path: Path, key: str, name: str, choices: str) -> DataError:
     )
 
 
-def grid_of_lines(lines: Sequence[Line], path: Path, lookup: Lookup, stated: Stated) -> Grid | None:
+def grid_of_lines(
+    lines: Sequence[Line], path: Path, lookup: Lookup, options: LayoutOptions
+) -> Grid | None:
     """The table in those lines, cut so that a column names the most images. None if none does."""
     sample = [*lines[:_SAMPLE_ROWS], *lines[_SAMPLE_ROWS :: max(1, len(lines) // _SAMPLE_ROWS)]]
-    splitters = list(text.splitters(spanning=bool(stated.labels)))
-    if _has_spaced_columns(sample, stated):
+    splitters = list(text.splitters(spanning=bool(options.labels)))
+    if _has_spaced_columns(sample, options):
         splitters.insert(0, text.each_line(str.split))
     whole_lines = text.each_line(lambda line: [line.strip(",;\t ")])
-    if stated.labels and _are_only_names(whole_lines(sample), lookup):
+    if options.labels and _are_only_names(whole_lines(sample), lookup):
         return _grid(whole_lines(lines), path, lookup, 0)
     for some in (sample, lines)[: 1 + (len(sample) < len(lines))]:
         cuts = ([cells for _, cells in split(some) if len(cells) > 1] for split in splitters)
-        if best := _image_column(cuts, path, lookup, stated):
+        if best := _image_column(cuts, path, lookup, options):
             return _grid(splitters[best[0]](lines), path, lookup, best[1])
-    is_list = stated.labels and not stated.image_column
+    is_list = options.labels and not options.image_column
     return _grid(whole_lines(lines), path, lookup, 0) if is_list else None
 
 
-def grid_of_rows(rows: list[Row], path: Path, lookup: Lookup, stated: Stated) -> Grid | None:
+def grid_of_rows(
+    rows: list[Row], path: Path, lookup: Lookup, options: LayoutOptions
+) -> Grid | None:
     """The table in rows that are already cut into cells. None if no column names an image."""
-    best = _image_column([[cells for _, cells in rows]], path, lookup, stated)
+    best = _image_column([[cells for _, cells in rows]], path, lookup, options)
     return _grid(rows, path, lookup, best[1]) if best else None
 
 
 def label_columns(
-    grid: Grid, stated: Stated, split: int | None, ids: Sequence[int] = ()
+    grid: Grid, options: LayoutOptions, split: int | None, ids: Sequence[int] = ()
 ) -> list[int]:
     """The column of classes, or a column for each class, or none if the table only lists images.
 
     The columns of `ids` are none of those.
     """
-    if name := stated.label_column:
+    if name := options.label_column:
         several = "," in name and _place_of(name, grid.above) is None
         return [grid.named("label_column", n) for n in (name.split(",") if several else [name])]
     columns = grid.others(split, *ids)
@@ -178,13 +182,13 @@ def label_columns(
     )
 
 
-def split_column(grid: Grid, stated: Stated) -> int | None:
+def split_column(grid: Grid, options: LayoutOptions) -> int | None:
     """The column that says which split each image is in, by its heading or by its words."""
-    if stated.ignores_splits:
+    if options.ignores_splits:
         return None
-    if stated.split_column:
-        return grid.named("split_column", stated.split_column)
-    columns = grid.others(_place_of(stated.label_column or "", grid.above))
+    if options.split_column:
+        return grid.named("split_column", options.split_column)
+    columns = grid.others(_place_of(options.label_column or "", grid.above))
     headed = [column for column in columns if splits.HEADING.fullmatch(grid.heading(column))]
     worded = (
         column
@@ -198,7 +202,7 @@ def split_column(grid: Grid, stated: Stated) -> int | None:
             f"{', '.join(map(grid.name, found))}. Add {flag('split_column', grid.name(found[0]))}, "
             "or name another."
         )
-    if stated.split_values and not found:
+    if options.split_values and not found:
         raise DataError(
             f"data.split_values is given, and nothing says which column of {grid.path} it is for. "
             f"Add {flag('split_column', 'NAME')}, with one of {', '.join(map(grid.name, columns))}."
@@ -225,7 +229,7 @@ def _grid(rows: list[Row], path: Path, lookup: Lookup, image: int) -> Grid | Non
 
 
 def _image_column(
-    cuts: Iterable[list[list[str]]], path: Path, lookup: Lookup, stated: Stated
+    cuts: Iterable[list[list[str]]], path: Path, lookup: Lookup, options: LayoutOptions
 ) -> tuple[int, int] | None:
     """Which of those ways to cut a table, and which of its columns, names the most images.
 
@@ -234,7 +238,7 @@ def _image_column(
     """
     best: list[_Candidate] = []
     for cut, rows in enumerate(cuts):
-        given = stated.image_column and [_place_of(stated.image_column, rows[:_SAMPLE_ROWS])]
+        given = options.image_column and [_place_of(options.image_column, rows[:_SAMPLE_ROWS])]
         columns = (c for c in range(max(map(len, rows), default=0)) if not given or c in given)
         found = [one for c in columns if (one := _Candidate.of(cut, rows, c, lookup)).size]
         most = max((one.size for one in found), default=0)
@@ -248,7 +252,7 @@ def _image_column(
     first, *rest = [one for one in best if one.is_headed] or best
     rest = [one for one in rest if one.has_suffixes or one.size > 2]  # Or it may be 0s and 1s.
     rivals = [one for one in rest if one.examples != first.examples]
-    if rivals and (stated.labels or not first.has_suffixes):
+    if rivals and (options.labels or not first.has_suffixes):
         raise DataError(
             f"Columns {first.column + 1} and {rivals[0].column + 1} of {path} both name images. "
             f"Add {flag('image_column', first.column + 1)}, or the other's number or heading."
@@ -312,7 +316,7 @@ def _are_only_names(rows: list[Row], lookup: Lookup) -> bool:
     return 2 * sum(line in names.folded(path) for line, path in paths) > len(rows)
 
 
-def _has_spaced_columns(lines: Sequence[Line], stated: Stated) -> bool:
+def _has_spaced_columns(lines: Sequence[Line], options: LayoutOptions) -> bool:
     """Whether spaces part three columns or more, and are not in the classes' names."""
     rows = [line.split() for _, line in lines]
     widths = collections.Counter(map(len, rows)).most_common(1)
@@ -321,5 +325,5 @@ def _has_spaced_columns(lines: Sequence[Line], stated: Stated) -> bool:
         return False
     is_headed = any(word.lower() in LABEL_HEADERS for word in even[0])
     return (
-        stated.names_a_column or is_headed or any(map(splits.are_splits, zip(*even, strict=True)))
+        options.names_a_column or is_headed or any(map(splits.are_splits, zip(*even, strict=True)))
     )

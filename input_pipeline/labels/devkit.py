@@ -29,7 +29,7 @@ def tags_for(images: Sequence[str], path: Path) -> list[Tag] | None:
     numbers = [int(found[1]) for image in images if (found := _IMAGE.search(image))]
     if len(numbers) < len(images):
         return None
-    import scipy.io
+    import scipy.io  # noqa: PLC0415
 
     try:
         truth, meta = _read(path)

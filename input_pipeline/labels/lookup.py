@@ -13,7 +13,7 @@ from pathlib import Path
 
 from input_pipeline import names
 from input_pipeline.labels import text
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 
 _UPLOAD_PREFIX = re.compile(r"/upload/\d+/[0-9a-f]{8}-")  # Label Studio adds it to a file's name.
 
@@ -61,9 +61,9 @@ def paths_in(url: str) -> Iterator[str]:
 class InOneSplit(Lookup):
     """The `Lookup` for the images of one split, whose label file may have other splits' rows."""
 
-    def __init__(self, images: Sequence[str], role: str | None, stated: Stated) -> None:
+    def __init__(self, images: Sequence[str], role: str | None, options: LayoutOptions) -> None:
         self.images = images
-        self._role_of = stated.role_of
+        self._role_of = options.role_of
         self._role = role
         self._by_stem = collections.defaultdict(list)
         for example, image in enumerate(images):
@@ -96,9 +96,9 @@ class Anywhere(Lookup):
         homes: Sequence[str | None],
         aliases: Mapping[str, int],
         root: Path,
-        stated: Stated,
+        options: LayoutOptions,
     ) -> None:
-        self._role_of = stated.role_of
+        self._role_of = options.role_of
         self.images: list[str] = list(images)
         self.homes = list(homes)
         self.table_folder = self._root = root

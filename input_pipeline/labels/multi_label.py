@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from input_pipeline.listing import Tag
-from input_pipeline.stated import flag
+from input_pipeline.options import flag
 
 REMEDY = f"add {flag('multi_label')}"
 

@@ -44,7 +44,7 @@ def json_rows(lines: Sequence[Line], path: Path) -> list[Row]:
 
 def parquet_rows(content: bytes, path: Path) -> list[Row]:
     """The rows of a Parquet file, after a header."""
-    import pyarrow.parquet
+    import pyarrow.parquet  # noqa: PLC0415
 
     try:
         records = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read().to_pylist()
@@ -55,7 +55,7 @@ def parquet_rows(content: bytes, path: Path) -> list[Row]:
 
 def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
     """The rows of each sheet of an Excel workbook. A formula gives its last result."""
-    import openpyxl
+    import openpyxl  # noqa: PLC0415
 
     found = {}
     try:

@@ -12,7 +12,7 @@ from input_pipeline.labels.lookup import InOneSplit
 from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import MAX_TABLE_BYTES, Document, Listing, Scan, Tag
 from input_pipeline.names import TRAIN, UNUSED, VALIDATION
-from input_pipeline.stated import flag
+from input_pipeline.options import flag
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".xlsx")
 MAX_UNNAMED = 20  # More text files of a kind in one folder are captions or notes.
@@ -32,9 +32,9 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
     """
     given = scan.label_file and [Document(scan.stamp(scan.label_file))]
     documents = given or _near(scan, listing.documents)
-    if wary := wary and not given and not scan.stated.names_a_column:
+    if wary := wary and not given and not scan.options.names_a_column:
         documents = [d for d in documents if _PROMISING.fullmatch(d.path.stem)]
-    lookup = InOneSplit(listing.images, None if scan.is_alone else scan.role, scan.stated)
+    lookup = InOneSplit(listing.images, None if scan.is_alone else scan.role, scan.options)
     whole: list[Labels] = []
     partial, problems = [], []
     for document in sorted(documents, key=_is_second_choice):
@@ -72,7 +72,7 @@ def no_labels(listing: Listing, scan: Scan) -> DataError:
             f"{scan.label_file} names none of the images in {origin}. "
             f"Each line should be a name and a class, such as: {example},n01440764"
         )
-    if scan.stated.names_a_column:
+    if scan.options.names_a_column:
         return DataError(
             f"A column is named, and no table with it is in or beside {origin}. "
             f"Add {flag('labels', 'FILE')}."
@@ -138,7 +138,7 @@ def _by_one(listing: Listing, found: list[Labels], scan: Scan) -> Listing:
 def _by_one_for_each_split(listing: Listing, tables: list[Labels], scan: Scan) -> Listing | None:
     """Tags and divides one folder by such a pair as train.csv and val.csv, if there is just one."""
     train, held = (
-        [t for t in tables if scan.stated.role_of(t.path.name) == r] for r in (TRAIN, VALIDATION)
+        [t for t in tables if scan.options.role_of(t.path.name) == r] for r in (TRAIN, VALIDATION)
     )
     if len(train) != 1 or len(held) != 1:
         return None
@@ -172,7 +172,7 @@ def _near(scan: Scan, inside: Sequence[Document]) -> Iterator[Document]:
         kits = [path for path in paths if "devkit" in path.name and devkit.is_devkit(path)]
         kinds = collections.Counter(path.suffix for path in texts)
         for path in texts + kits:
-            role = scan.stated.role_of(path.name)
+            role = scan.options.role_of(path.name)
             unnamed = not names.is_split(path.name) and (
                 kinds[path.suffix] <= MAX_UNNAMED or path in kits
             )
@@ -181,6 +181,6 @@ def _near(scan: Scan, inside: Sequence[Document]) -> Iterator[Document]:
             if may_fit and not scan.is_output(scan.stamp(path)):
                 yield Document(path)
     for document in inside:
-        role = scan.stated.role_of(document.path.name)
+        role = scan.options.role_of(document.path.name)
         if role in (scan.role, None) or (role == VALIDATION and scan.is_alone):
             yield document

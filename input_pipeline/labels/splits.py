@@ -8,7 +8,7 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels.text import truth
 from input_pipeline.names import TEST, TRAIN, UNUSED, VALIDATION
-from input_pipeline.stated import NO_COLUMN, Stated, flag
+from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 
 HEADING = re.compile(
     r"split|partition|subset|is[ _-]?(train(ing)?|val|validation|test(ing)?)([ _-]?(set|image))?"
@@ -51,11 +51,11 @@ def may_be_splits(values: Sequence[str], heading: str) -> bool:
     )
 
 
-def roles(values: Collection[str], heading: str, stated: Stated) -> dict[str, str | None]:
+def roles(values: Collection[str], heading: str, options: LayoutOptions) -> dict[str, str | None]:
     """The split that each of a column's values means, or None if nothing says."""
-    left_out = VALIDATION if stated.validates_on_test else TEST
-    in_this_run: dict[str | None, str] = {stated.validation_split: VALIDATION, left_out: UNUSED}
-    named = _named_splits(values, heading, stated)
+    left_out = VALIDATION if options.validates_on_test else TEST
+    in_this_run: dict[str | None, str] = {options.validation_split: VALIDATION, left_out: UNUSED}
+    named = _named_splits(values, heading, options)
     return {value: in_this_run.get(split, split) for value, split in named.items()}
 
 
@@ -69,10 +69,12 @@ def unknown(subject: str, value: str) -> DataError:
     )
 
 
-def _named_splits(values: Collection[str], heading: str, stated: Stated) -> dict[str, str | None]:
-    if not stated.split_values:
+def _named_splits(
+    values: Collection[str], heading: str, options: LayoutOptions
+) -> dict[str, str | None]:
+    if not options.split_values:
         return {value: usual(value, heading) for value in values}
-    given, present = _given(stated.split_values), sorted(set(map(_plain, values)))
+    given, present = _given(options.split_values), sorted(set(map(_plain, values)))
     if not given.keys() <= set(present):
         raise DataError(
             f"data.split_values names {min(given.keys() - set(present))}, which the split column "

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from input_pipeline import names
 from input_pipeline.labels.columns import LABEL_HEADERS, Grid
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 
 # Whatever several images may be of, the broadest first.
 _KINDS = (
@@ -25,13 +25,13 @@ def is_id(heading: str) -> bool:
     return kind in _NEVER_CLASSES or (kind in _KINDS and _is_numbered(heading))
 
 
-def columns_of(grid: Grid, stated: Stated, chosen: Collection[int] = ()) -> list[int]:
+def columns_of(grid: Grid, options: LayoutOptions, chosen: Collection[int] = ()) -> list[int]:
     """A table's columns of subjects, the broadest first. The `chosen` ones have its classes.
 
     Under a heading such as `lesion` or `plant_id`, the values must recur and outnumber the classes.
     """
-    if stated.split_by:
-        return [] if stated.ignores_subjects else [grid.named("split_by", stated.split_by)]
+    if options.split_by:
+        return [] if options.ignores_subjects else [grid.named("split_by", options.split_by)]
     classes = len(set(zip(*map(grid.values, chosen), strict=True)))
     found = {}
     for column in grid.others(*chosen):

@@ -19,9 +19,9 @@ from input_pipeline.labels import (
 from input_pipeline.labels.columns import Grid
 from input_pipeline.labels.lookup import Lookup
 from input_pipeline.listing import Listing, Scan, Tag
-from input_pipeline.manifest import Doubt
+from input_pipeline.manifest import Ambiguity
 from input_pipeline.names import UNUSED, VALIDATION
-from input_pipeline.stated import Stated, flag
+from input_pipeline.options import LayoutOptions, flag
 
 _PREDICTIONS = ["file", "class", "name", "probability"]  # How rn50's own tables begin.
 _SCORES = ["image", "label", "predicted", "probability"]
@@ -47,7 +47,7 @@ class Labels(NamedTuple):
     path: Path
     entries: dict[int, Entry]
     remarks: Sequence[str] = ()  # On how it was read.
-    doubts: Sequence[Doubt] = ()
+    ambiguities: Sequence[Ambiguity] = ()
     missing: Sequence[str] = ()  # Images that it names, and that are not there.
 
     @classmethod
@@ -73,8 +73,8 @@ class Labels(NamedTuple):
         scan.tables.append(self.path)
         count = [f"Rows that name no image here: {len(self.missing):,}."] * bool(self.missing)
         scan.notes.append(" ".join([f"The {whose} are from {self.path}.", *self.remarks, *count]))
-        for doubt in self.doubts:
-            scan.doubt(*doubt)
+        for ambiguity in self.ambiguities:
+            scan.report_ambiguity(*ambiguity)
         missing = self.missing
         if not is_complete:  # Then an image is lost once the other split lacks it too.
             elsewhere = scan.unmatched.setdefault(self.path, own := set(missing))
@@ -87,7 +87,7 @@ class Labels(NamedTuple):
                 and ("/" in name or not has_test_split)
             ]
         if missing:
-            scan.doubt(
+            scan.report_ambiguity(
                 "missing_images",
                 f"{self.path} names images that are not there ({len(missing):,}, such as "
                 f"{missing[0]}), so those rows would not be used. Put the images back, or "
@@ -107,25 +107,27 @@ def read(
 
     Anything ambiguous raises `DataError`, with the line and the key that settles it.
     """
-    stated = scan.stated
-    if not (grid := grid_of(content, path, lookup, stated, bool(stated.labels or scan.label_file))):
+    options = scan.options
+    if not (
+        grid := grid_of(content, path, lookup, options, bool(options.labels or scan.label_file))
+    ):
         return _bare_synsets(lookup.images, content, path)
-    split = columns.split_column(grid, stated)
-    chosen = columns.label_columns(grid, stated, split, _ids(grid, lookup))
-    if stated.multi_label and len(chosen) == 1:  # Commas part the classes, and quotes are missing.
+    split = columns.split_column(grid, options)
+    chosen = columns.label_columns(grid, options, split, _ids(grid, lookup))
+    if options.multi_label and len(chosen) == 1:  # Commas part the classes, and quotes are missing.
         for _, cells in grid.overflowing(chosen[0], split):
             cells[chosen[0] :] = [",".join(filter(None, cells[chosen[0] :]))]
-    classes_in = _reader(grid, chosen, stated)
+    classes_in = _reader(grid, chosen, options)
     roles = (
-        {} if split is None else splits.roles({*grid.values(split)}, grid.heading(split), stated)
+        {} if split is None else splits.roles({*grid.values(split)}, grid.heading(split), options)
     )
-    doubts = list(table_checks.on_columns(grid, chosen, split, stated))
-    ids = subjects.columns_of(grid, stated, chosen)
+    ambiguities = list(table_checks.on_columns(grid, chosen, split, options))
+    ids = subjects.columns_of(grid, options, chosen)
     subject_of, is_label_studios = subjects.of_rows(grid, ids), grid.is_label_studios
-    is_for_scoring = VALIDATION in (role, scan.role) or (scan.is_alone and not stated.labels)
+    is_for_scoring = VALIDATION in (role, scan.role) or (scan.is_alone and not options.labels)
     if is_for_scoring and {*roles.values()} == {UNUSED}:  # A test set, given by itself.
         split, roles = None, {}
-    needs_class = bool(chosen) or is_label_studios or not (stated.labels or split is not None)
+    needs_class = bool(chosen) or is_label_studios or not (options.labels or split is not None)
 
     entries: dict[int, Entry] = {}
     for done, (line, cells) in enumerate(grid.rows, 1):
@@ -144,10 +146,10 @@ def read(
             )
         entry = Entry(line, Tag(), role=own_role, subject=subject_of[done - 1])
         classes = classes_in(cells)
-        if not any(classes) and (is_label_studios or "empty_labels" in stated.accepted):
+        if not any(classes) and (is_label_studios or "empty_labels" in options.accepted):
             classes = [names.NO_LABEL] * needs_class
         if own_role != UNUSED and needs_class:
-            entry = _labelled(entry, classes, stated, f"{where}: {name}")
+            entry = _labelled(entry, classes, options, f"{where}: {name}")
         earlier = entries.setdefault(found[0], entry)
         if earlier.role != entry.role:
             raise DataError(
@@ -156,7 +158,7 @@ def read(
         if is_label_studios and _UNANNOTATED.intersection((earlier.tag, entry.tag)):
             entries[found[0]] = entry if earlier.tag in _UNANNOTATED else earlier
             continue
-        if earlier.tag != entry.tag and not stated.multi_label:
+        if earlier.tag != entry.tag and not options.multi_label:
             raise DataError(
                 f"{where}: {name} has another label on line {earlier.line}. "
                 f"Keep one, or to train on both, {multi_label.REMEDY}."
@@ -166,38 +168,38 @@ def read(
             entries[found[0]] = earlier._replace(tag=multi_label.tag_of(both))
     named = {entry.tag.name for entry in entries.values() if entry.cell and entry.tag.name}
     taken = {entry.line: lookup.images[example] for example, entry in entries.items()}
-    doubts += table_checks.on_images(grid, taken, stated)
-    doubts += table_checks.on_classes(grid, named, stated)
-    missing = table_checks.missing_images(grid, split, stated)
-    return Labels(path, entries, list(_remarks(grid, chosen, split, ids)), doubts, missing)
+    ambiguities += table_checks.on_images(grid, taken, options)
+    ambiguities += table_checks.on_classes(grid, named, options)
+    missing = table_checks.missing_images(grid, split, options)
+    return Labels(path, entries, list(_remarks(grid, chosen, split, ids)), ambiguities, missing)
 
 
 def grid_of(
-    content: bytes, path: Path, lookup: Lookup, stated: Stated, is_given: bool = False
+    content: bytes, path: Path, lookup: Lookup, options: LayoutOptions, is_given: bool = False
 ) -> Grid | None:
     """The table in a file of any kind. None if it names no image, or is rn50's own output."""
     if content.startswith(b"PAR1"):
-        grid = columns.grid_of_rows(records.parquet_rows(content, path), path, lookup, stated)
+        grid = columns.grid_of_rows(records.parquet_rows(content, path), path, lookup, options)
     elif content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        grid = _only_sheet(content, path, lookup, stated)
+        grid = _only_sheet(content, path, lookup, options)
     else:
         lines = text.lines_of(content, path if is_given or _IMAGE.search(content) else None)
-        is_named_json = stated.labels and lines and path.suffix.lower() in (".json", ".jsonl")
+        is_named_json = options.labels and lines and path.suffix.lower() in (".json", ".jsonl")
         start = " ".join(line[:100] for _, line in lines[:3])
         if is_named_json or re.match(r'\s*(\[\s*)?\{\s*"', start):
-            grid = columns.grid_of_rows(records.json_rows(lines, path), path, lookup, stated)
+            grid = columns.grid_of_rows(records.json_rows(lines, path), path, lookup, options)
         else:
-            grid = columns.grid_of_lines(lines, path, lookup, stated)
+            grid = columns.grid_of_lines(lines, path, lookup, options)
         if grid and not is_given:  # Any other file may be as garbled as it likes.
             text.lines_of(content, path)
     header = grid.above[-1][:4] if grid and grid.above else []
-    if header == _PREDICTIONS and is_given and not stated.label_column:
+    if header == _PREDICTIONS and is_given and not options.label_column:
         raise DataError(
             f"{path} holds rn50's own predictions, and no labels. To train on them all the same, "
             f"add {flag('label_column', 'class')}."
         )
     is_own = header in (_PREDICTIONS, _SCORES) and not is_given
-    return grid.without(stated.skips) if grid and not is_own else None
+    return grid.without(options.skips) if grid and not is_own else None
 
 
 def _remarks(grid: Grid, chosen: list[int], split: int | None, ids: list[int]) -> Iterator[str]:
@@ -211,9 +213,9 @@ def _remarks(grid: Grid, chosen: list[int], split: int | None, ids: list[int]) -
         yield f"Rows with the same {grid.name(ids[0])} stay in one split."
 
 
-def _only_sheet(content: bytes, path: Path, lookup: Lookup, stated: Stated) -> Grid | None:
+def _only_sheet(content: bytes, path: Path, lookup: Lookup, options: LayoutOptions) -> Grid | None:
     sheets = records.sheets(content, path).items()
-    grids = {t: g for t, rows in sheets if (g := columns.grid_of_rows(rows, path, lookup, stated))}
+    grids = {t: g for t, rows in sheets if (g := columns.grid_of_rows(rows, path, lookup, options))}
     most = max((len(grid.rows) for grid in grids.values()), default=0)
     grids = {  # A legend's few numbers may be those of images too.
         title: grid
@@ -240,19 +242,21 @@ def _ids(grid: Grid, lookup: Lookup) -> list[int]:
     return found
 
 
-def _reader(grid: Grid, chosen: list[int], stated: Stated) -> Callable[[list[str]], list[str]]:
+def _reader(
+    grid: Grid, chosen: list[int], options: LayoutOptions
+) -> Callable[[list[str]], list[str]]:
     """Gives the classes that a row has."""
     if len(chosen) != 1:
         _require_marks(grid, chosen)
         headings = {column: grid.name(column) for column in chosen}
         return lambda row: [n for c, n in headings.items() if text.truth(columns.cell(row, c))]
     cells = set(grid.values(chosen[0]))
-    if stated.multi_label:  # A table with a row for each of an image's classes has whole names.
+    if options.multi_label:  # A table with a row for each of an image's classes has whole names.
         is_long = len(set(grid.values(grid.image))) < 0.9 * len(grid.rows)
         has_lists = grid.is_label_studios or any(map(multi_label.listed, cells))
         parts = multi_label.reader(cells, by_spaces=not (is_long or has_lists))
         by_cell = {cell: parts(text.unguarded(cell)) for cell in cells}
-        for cell, found in by_cell.items() if "no_label" not in stated.accepted else ():
+        for cell, found in by_cell.items() if "no_label" not in options.accepted else ():
             if found and names.is_no_label(cell):
                 by_cell[cell] = [cell]
             elif len(found) > 1:
@@ -268,7 +272,7 @@ def _reader(grid: Grid, chosen: list[int], stated: Stated) -> Callable[[list[str
             c for c in cells if c and not re.fullmatch(r"\d[\d.]*", c) and not names.is_no_label(c)
         }
         are_gaps = len(cells - words) > 1 and {word.lower() for word in words} <= _NO_NUMBER
-        if are_gaps and "no_label" not in stated.accepted:  # Among numbers, they are no classes.
+        if are_gaps and "no_label" not in options.accepted:  # Among numbers, they are no classes.
             by_cell |= {word: [names.NO_LABEL] for word in words}
     return lambda row: by_cell[columns.cell(row, chosen[0])]
 
@@ -285,8 +289,8 @@ def _require_marks(grid: Grid, chosen: list[int]) -> None:
                 )
 
 
-def _labelled(entry: Entry, classes: list[str], stated: Stated, subject: str) -> Entry:
-    if stated.multi_label:
+def _labelled(entry: Entry, classes: list[str], options: LayoutOptions, subject: str) -> Entry:
+    if options.multi_label:
         return entry._replace(tag=multi_label.tag_of(classes))
     if len(classes) > 1:
         raise DataError(
@@ -296,7 +300,7 @@ def _labelled(entry: Entry, classes: list[str], stated: Stated, subject: str) ->
     if not any(classes):
         raise DataError(
             f"{subject} has no label. Give it one, or to leave such images out, add "
-            f"{stated.accepting('empty_labels')}."
+            f"{options.accepting('empty_labels')}."
         )
     if re.fullmatch(r"[\d.]+(\s+[\d.]+)+", classes[0]):
         raise DataError(

@@ -1,4 +1,4 @@
-"""Signs that a table does not mean what it seems to. Each is a `Doubt`, which stops the reading."""
+"""Signs that a table does not mean what it seems to. Each `Ambiguity` stops the run."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -7,17 +7,17 @@ from input_pipeline import names
 from input_pipeline.labels import columns, multi_label, splits, text
 from input_pipeline.labels.columns import Grid
 from input_pipeline.labels.lookup import paths_in
-from input_pipeline.manifest import Doubt
-from input_pipeline.stated import NO_COLUMN, Stated, flag
+from input_pipeline.manifest import Ambiguity
+from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 
 _FEW_CLASSES = 8
 _IN_A_SHARD = re.compile(r" at (byte|record) \d+$")  # As `Split.name` has it.
 
 
-def missing_images(grid: Grid, split: int | None, stated: Stated) -> list[str]:
+def missing_images(grid: Grid, split: int | None, options: LayoutOptions) -> list[str]:
     """The images that rows name and that are not there. Totals and unused splits do not count."""
     has_suffixes = columns.names_an_image(grid.rows[0][1][grid.image])
-    left_out = names.VALIDATION if stated.validates_on_test else names.TEST
+    left_out = names.VALIDATION if options.validates_on_test else names.TEST
     return [
         name
         for _, cells in grid.spare
@@ -28,8 +28,8 @@ def missing_images(grid: Grid, split: int | None, stated: Stated) -> list[str]:
     ]
 
 
-def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[Doubt]:
-    """Doubts about which image a row means. `taken` is the image that each line was given."""
+def on_images(grid: Grid, taken: Mapping[int, str], options: LayoutOptions) -> Iterator[Ambiguity]:
+    """Ambiguities in which image a row means. `taken` is the image that each line was given."""
     for line, cells in grid.rows:
         if any(
             columns.names_a_file(rest)
@@ -40,8 +40,8 @@ def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[
             message = (
                 f"{grid.path}, line {line}: a quote is not closed, so later rows would be lost."
             )
-            yield Doubt("open_quote", message)
-    if not stated.image_column and all(map(str.isdecimal, grid.values(grid.image))):
+            yield Ambiguity("open_quote", message)
+    if not options.image_column and all(map(str.isdecimal, grid.values(grid.image))):
         for column in range(len(grid.rows[0][1])):
             pairs = zip(values := grid.values(column), grid.values(grid.image), strict=True)
             others = [
@@ -50,7 +50,7 @@ def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[
                 if columns.names_a_file(v) and not re.search(rf"(^|[/=\\])0*{n}\.", v)
             ]
             if 2 * len(others) > len(values):
-                yield Doubt(
+                yield Ambiguity(
                     "image_column",
                     f"{grid.path} has such images as {max(values)} in its column "
                     f"{grid.name(column)}, and most are not there. Only the numbers in its column "
@@ -59,7 +59,7 @@ def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[
                 )
     # If no row's folder is its image's, the table was only written on another machine.
     placed, strays = 0, []
-    for line, cells in grid.rows if stated.labels else ():
+    for line, cells in grid.rows if options.labels else ():
         name, image = cells[grid.image], taken.get(line, "")
         said, found = _folder(text.unguarded(name)), _folder(text.as_written(image))
         if said and found and not _IN_A_SHARD.search(name):
@@ -68,7 +68,7 @@ def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[
                 strays.append((line, name, image))
     if 0 < len(strays) < placed:
         line, name, image = strays[0]
-        yield Doubt(
+        yield Ambiguity(
             "moved_images",
             f"{grid.path}, line {line}: {name} is not there, so {image} would be taken for it. "
             f"Correct or remove such rows ({len(strays):,}).",
@@ -76,19 +76,21 @@ def on_images(grid: Grid, taken: Mapping[int, str], stated: Stated) -> Iterator[
 
 
 def on_columns(
-    grid: Grid, chosen: Sequence[int], split: int | None, stated: Stated
-) -> Iterator[Doubt]:
-    """Doubts about cells that were passed over, and may hold classes or splits."""
+    grid: Grid, chosen: Sequence[int], split: int | None, options: LayoutOptions
+) -> Iterator[Ambiguity]:
+    """Ambiguities from cells that were passed over, and may hold classes or splits."""
     if len(chosen) == 1 and (long := grid.overflowing(chosen[0], split)):
-        yield Doubt(
+        yield Ambiguity(
             "several_classes",
             f"{grid.path}, line {long[0][0]}: it goes on past the last heading, and only its first "
             f"class would be read. If an image has several, {multi_label.REMEDY}.",
         )
-    if not stated.ignores_splits and split is None:
+    if len(chosen) == 1 and not options.label_column:
+        yield from _on_rival_columns(grid, chosen[0])
+    if not options.ignores_splits and split is None:
         for column in grid.others(*chosen):
             if splits.may_be_splits(values := grid.values(column), grid.heading(column)):
-                yield Doubt(
+                yield Ambiguity(
                     "split_column",
                     f"{grid.path} has the column {grid.name(column)}, with "
                     f"{', '.join(sorted({*values} - {''}))[:100]}. If those are splits, add "
@@ -96,35 +98,49 @@ def on_columns(
                     f"{flag('split_values', 'VALUE=validation')}. If not, add "
                     f"{flag('split_column', NO_COLUMN)}.",
                 )
-    elif not stated.split_column and split is not None:
+    elif not options.split_column and split is not None:
         is_valid = names.role_of(grid.heading(split)) == names.VALIDATION
         if is_valid and 2 * sum(filter(None, map(text.truth, grid.values(split)))) > len(grid.rows):
-            yield Doubt(
+            yield Ambiguity(
                 "split_column",
                 f"The column {grid.name(split)} of {grid.path} would put most images in the "
                 f"validation split. If it is no split, add {flag('split_column', NO_COLUMN)}.",
             )
 
 
-def on_classes(grid: Grid, classes: Set[str], stated: Stated) -> Iterator[Doubt]:
-    """Doubts about cells that were each read as one class."""
-    if len(classes) == len(grid.rows) > _FEW_CLASSES and not stated.label_column:
-        yield Doubt(
+def on_classes(grid: Grid, classes: Set[str], options: LayoutOptions) -> Iterator[Ambiguity]:
+    """Ambiguities in cells that were each read as one class."""
+    if len(classes) == len(grid.rows) > _FEW_CLASSES and not options.label_column:
+        yield Ambiguity(
             "class_for_each_image",
             f"{grid.path} gives each image a class of its own, such as {min(classes)}. "
             f"If that is a caption or an id, add {flag('label_column', 'NAME')}.",
         )
     elif "NA" in classes and len(classes) > 2 and all(re.fullmatch("[A-Z]{2}", n) for n in classes):
-        yield Doubt(
+        yield Ambiguity(
             "no_label",
             f"{grid.path} has NA among other codes. If it means none, remove those rows.",
         )
     elif cell := multi_label.suspect(classes):
-        yield Doubt(
+        yield Ambiguity(
             "several_classes",
             f'{grid.path} has cells such as "{cell}", and each would be one class. '
             f"If they hold several, {multi_label.REMEDY}.",
         )
+
+
+def _on_rival_columns(grid: Grid, chosen: int) -> Iterator[Ambiguity]:
+    """`label` beside `class` is harmless only where they say the same, by name and by number."""
+    rivals = [c for c in grid.others() if grid.heading(c).lower() in ("label", "class", "target")]
+    for other in (column for column in rivals if chosen in rivals and column != chosen):
+        one, two = grid.values(chosen), grid.values(other)
+        if not len(set(zip(one, two, strict=True))) == len(set(one)) == len(set(two)):
+            yield Ambiguity(
+                "label_column",
+                f"{grid.path} has the columns {grid.name(chosen)} and {grid.name(other)}, which "
+                f"differ, and the first would be the class. For the second, add "
+                f"{flag('label_column', grid.name(other))}.",
+            )
 
 
 def _folder(path: str) -> str:

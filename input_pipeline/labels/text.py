@@ -35,7 +35,7 @@ def lines_of(content: bytes, path: Path | None = None) -> list[Line]:
 
     Given the file's `path`, it raises `DataError` rather than return garbled names.
     """
-    from bs4.dammit import UnicodeDammit  # Slow to import, and most datasets have no label file.
+    from bs4.dammit import UnicodeDammit  # noqa: PLC0415 - Slow to import, and most datasets have no label file.
 
     if content in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return []

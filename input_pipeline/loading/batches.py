@@ -4,6 +4,7 @@ Labels come back in the shape of `Part.slots`, and images in that shape followed
 (size, size, 3). Padding is black, and has the label `PADDING`.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -15,24 +16,25 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from input_pipeline import sampling
 from input_pipeline.images.crops import CenterCrop, RandomCrop
-from input_pipeline.loading import loaders, selection
-from input_pipeline.loading.buffers import Recycler
-from input_pipeline.loading.selection import Part, Select
+from input_pipeline.loading import loaders
 from input_pipeline.loading.square_store import Squares
 from input_pipeline.manifest import Split
-from input_pipeline.sampling import PADDING
+from input_pipeline.sampling import PADDING, Part, Select
 
-Batch = tuple[NDArray, ...]
-
+Arrays = tuple[NDArray, ...]
 _PREFETCHED_BATCHES = 2
+
+
+tf.config.set_visible_devices([], "GPU")
 
 
 def training_batches(
     split: Split, crop: RandomCrop, part: Part, seed: int, steps: range, repeats: int = 1
-) -> Iterator[Batch]:
+) -> Iterator[Arrays]:
     """The images and labels of each of `steps`. They depend on nothing but the arguments."""
-    select = selection.for_training(len(split), part.batch_size, seed, repeats)
+    select = sampling.for_training(len(split), part.batch_size, seed, repeats)
     loader = loaders.Originals(split, crop, part.cores, len(steps) * part.slots.size)
     return _batches(split, part, select, steps, loader)
 
@@ -45,25 +47,45 @@ def square_batches(
     seed: int,
     steps: range,
     repeats: int = 1,
-) -> Iterator[Batch]:
+) -> Iterator[Arrays]:
     """The same examples, uncropped: their decoded squares, crop boxes, flips and labels."""
-    select = selection.for_training(len(split), part.batch_size, seed, repeats)
+    select = sampling.for_training(len(split), part.batch_size, seed, repeats)
     return _batches(split, part, select, steps, loaders.DecodedSquares(squares, crop, part.cores))
 
 
 def evaluation_batches(
     split: Split, crop: CenterCrop, part: Part, first: int = 0
-) -> Iterator[Batch]:
+) -> Iterator[Arrays]:
     """Every example once, from the batch `first` on. Each host gets as many batches."""
-    select = selection.for_evaluation(len(split), part.batch_size)
+    select = sampling.for_evaluation(len(split), part.batch_size)
     steps = range(first, math.ceil(len(split) / part.batch_size))
     loader = loaders.Originals(split, crop, part.cores, len(steps) * part.slots.size)
     return _batches(split, part, select, steps, loader)
 
 
+class Recycler:
+    """Makes arrays of one shape, in the memory of earlier ones that nothing refers to any more.
+
+    JAX refers to an array for as long as it reads it, so a batch in use is never written over.
+    """
+
+    def __init__(self, count: int, entry: np.dtype) -> None:
+        self._count = count
+        self._entry = entry
+        self._free: collections.deque[NDArray[np.uint8]] = collections.deque()
+
+    def empty(self) -> NDArray:
+        """An array of `count` entries, with any content. One thread at a time may call it."""
+        size = self._count * self._entry.itemsize
+        memory = self._free.pop() if self._free else np.empty(size, np.uint8)
+        owner = np.frombuffer(memory.data, self._entry.base)  # Every view keeps this one alive.
+        weakref.finalize(owner, self._free.append, memory)
+        return owner.reshape(self._count, *self._entry.shape)
+
+
 def _batches(
     split: Split, part: Part, select: Select, steps: range, loader: loaders.Loader
-) -> Iterator[Batch]:
+) -> Iterator[Arrays]:
     """tf.data loads chunks of the coming batches in parallel, in order, a bounded way ahead.
 
     Each chunk is written straight into its batch's arrays, which never become tensors: batching
@@ -73,7 +95,7 @@ def _batches(
     chunks = [slice(n, n + loader.chunk_size) for n in range(0, len(slots), loader.chunk_size)]
     numbers = [np.dtype(np.int32)] * 2  # The labels, and the examples.
     columns = [Recycler(len(slots), entry) for entry in (*loader.columns, *numbers)]
-    under_way: dict[int, Batch] = {}
+    under_way: dict[int, Arrays] = {}
     failures: dict[int, Exception] = {}
     lock = threading.Lock()
 

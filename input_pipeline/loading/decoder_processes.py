@@ -23,11 +23,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline import crashes, retrying
 from input_pipeline.errors import DecoderLostError
 from input_pipeline.images.pictures import Pixels
 from input_pipeline.loading import originals
 from input_pipeline.loading.originals import Chunk
+from rn50 import crashes, store
 
 CORES_A_PROCESS = 4
 
@@ -76,7 +76,7 @@ class Decoders:
                     channel.connection.send(chunk)
                     reply = channel.connection.recv()
             except (EOFError, OSError):
-                raise DecoderLostError(channel.process.wait()) from None
+                raise _ending(channel.process.wait()) from None
             if isinstance(reply, Exception):
                 raise reply
             images[places] = _shared_images(channel.memory, chunk)
@@ -93,7 +93,7 @@ def _start(cores: int) -> list[_Channel]:
     pipes = [Pipe() for _ in range(cores + _READING_CHANNELS)]
     memories = [_new_memory() for _ in pipes]
     descriptors = [*(theirs.fileno() for _, theirs in pipes), *memories]
-    arguments = retrying.patience_seconds, crashes.known_folder or "", *descriptors
+    arguments = store.retry_seconds, crashes.known_folder or "", *descriptors
     path = [str(Path(__file__).parents[2]), *sys.path]  # Ahead of any namesake of this package.
     # Slurm and terminals signal every process, and these must work on until the run has saved.
     stops = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
@@ -110,6 +110,16 @@ def _start(cores: int) -> list[_Channel]:
     for _, theirs in pipes:
         theirs.close()
     return [_Channel(ours, fd, process) for (ours, _), fd in zip(pipes, memories, strict=True)]
+
+
+def _ending(code: int) -> Exception:
+    """A crash is raised as this process's own, so that the image which caused it is looked for."""
+    has_crashed = -code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    return (RuntimeError if has_crashed else DecoderLostError)(
+        f"A process that decodes images {how}. If the host ran out of memory, ask for more (sbatch "
+        "--mem-per-cpu). Otherwise its last words are in the log. Then run the same command."
+    )
 
 
 def _new_memory() -> int:
@@ -152,6 +162,6 @@ def _main(descriptors: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    retrying.patience_seconds = float(sys.argv[1])
+    store.retry_seconds = float(sys.argv[1])
     crashes.known_folder = Path(sys.argv[2]) if sys.argv[2] else None
     _main(list(map(int, sys.argv[3:])))

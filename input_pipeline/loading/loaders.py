@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from input_pipeline.images import pictures
 from input_pipeline.images.crops import CenterCrop, RandomCrop
 from input_pipeline.loading import decoder_processes, originals, reading
-from input_pipeline.loading.selection import Numbers
 from input_pipeline.loading.square_store import Squares
 from input_pipeline.manifest import Split
+from input_pipeline.sampling import Numbers
 
 Draws = NDArray[np.float64]
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from input_pipeline.errors import BadImageError
-from input_pipeline.images import decoding, pictures, resizing
+from input_pipeline.images import decoding, pictures
 from input_pipeline.images.crops import CenterCrop, RandomCrop
 from input_pipeline.images.pictures import Pixels
+from input_pipeline.images.resizing import Filter, resize
 from input_pipeline.loading import reading
 from input_pipeline.manifest import Split
 
@@ -46,12 +47,12 @@ def _training_crops(
     numbers, good = list(found), list(found.values())
     sizes = np.array([(picture.height, picture.width) for picture in good], int).reshape(-1, 2)
     windows, flips = crop.choose(sizes, draws[numbers])
-    resize = resizing.Antialiased() if crop.antialias else resizing.Bilinear()
+    filter = Filter.ANTIALIASED if crop.antialias else Filter.PLAIN
     for n, pixels in decoding.decode(good, crop.upright, windows.astype(np.int32), crop.colors):
         if isinstance(pixels, BadImageError):
             bad[numbers[n]] = pixels
         else:
-            resize(pixels, outs[numbers[n]], bool(flips[n]))
+            resize(pixels, outs[numbers[n]], filter, bool(flips[n]))
     return bad
 
 

@@ -12,18 +12,18 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from input_pipeline import sampling
 from input_pipeline.errors import BadImageError, DataError
-from input_pipeline.images import pictures
+from input_pipeline.images import decoding, pictures
 from input_pipeline.images.colors import DEFAULT, Colors
 from input_pipeline.images.crops import CenterCrop, RandomCrop
 from input_pipeline.images.pictures import Pixels
-from input_pipeline.loading import reading, selection
-from input_pipeline.loading.selection import Numbers, Part, Select
+from input_pipeline.loading import reading
 from input_pipeline.loading.square_store import Squares
 from input_pipeline.manifest import Split
+from input_pipeline.options import flag
 from input_pipeline.parallel import in_parallel
-from input_pipeline.sampling import PADDING
-from input_pipeline.stated import flag
+from input_pipeline.sampling import PADDING, Numbers, Part, Select
 
 Bad = dict[int, str]  # Why each of some images cannot be used.
 
@@ -139,7 +139,7 @@ def evaluation_batches(
     split: Split, crop: CenterCrop, part: Part, first: int = 0
 ) -> Iterator[tuple[NDArray, ...]]:
     """The batches of `batches.evaluation_batches`, each read only when it is asked for."""
-    select, shape = selection.for_evaluation(len(split), part.batch_size), part.slots.shape
+    select, shape = sampling.for_evaluation(len(split), part.batch_size), part.slots.shape
 
     def fill(images: Pixels, places: Numbers, examples: Numbers) -> Bad:
         images[places], bad = center_crops(split, examples, crop, part.cores)
@@ -177,10 +177,9 @@ def _decode(
     """Writes a `view` of each example's pixels to its row of `out`."""
     bad = {}
     with reading.to_decode(split, examples) as contents:
-        for row, example, content in zip(out, examples.tolist(), contents, strict=True):
-            try:
-                picture = pictures.look(content, upright)
-                row[:] = view(example, pictures.decode(picture.content, upright, colors))
-            except BadImageError as error:
-                bad[example] = str(error)
+        for number, pixels in decoding.whole(contents, upright, colors, with_tensorflow=False):
+            if isinstance(pixels, BadImageError):
+                bad[int(examples[number])] = str(pixels)
+            else:
+                out[number] = view(int(examples[number]), pixels)
     return bad

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from input_pipeline import crashes
 from input_pipeline.containers import records
 from input_pipeline.errors import BadImageError, DataError
 from input_pipeline.manifest import MAX_RECORD_BYTES, WHOLE_FILE, Split, Storage
-from input_pipeline.retrying import patiently
+from rn50 import crashes, store
+from rn50.errors import StorageError
+from rn50.store import with_retries
 
 PARALLEL_CHUNKS = 8  # How many calls of `read` a pipeline has under way.
 CHUNK_SIZE = 64
@@ -32,7 +33,7 @@ def read(split: Split, examples: NDArray[np.int64]) -> list[bytes | BadImageErro
 
     From memory or a quick disk, reading in turn costs least. Once the storage shows itself slow,
     the rest of the reads are issued at once. A failure of the storage is retried, and then raises
-    `DataError`. It is never a bad image, whose substitute would change the batch.
+    `StorageError` or `DataError`. It is never a bad image, whose substitute would change the batch.
     """
     columns = (split.offsets, split.lengths, split.details)
     rows = examples.tolist(), split.paths(examples), *(c[examples].tolist() for c in columns)
@@ -70,9 +71,9 @@ def _read_example(split: Split, row: tuple[Any, ...]) -> bytes | BadImageError:
     example, path, offset, length, details = row
     try:
         if split.storage == Storage.ARRAY_RECORD:
-            content = patiently(_read_array_record, path, offset)
+            content = with_retries(_read_array_record, path, offset)
         else:
-            content = patiently(_read_range, path, offset, length)
+            content = with_retries(_read_range, path, offset, length)
         content = _as_image_file(split.storage, content, details)
         return BadImageError(crashes.REASON) if crashes.is_known(content) else content
     except BadImageError as error:
@@ -81,7 +82,7 @@ def _read_example(split: Split, row: tuple[Any, ...]) -> bytes | BadImageError:
         is_own = length == WHOLE_FILE and error.errno in _FILE_ERRORS
         if is_own and os.access(os.path.dirname(path), os.X_OK):
             return BadImageError(f"it cannot be read ({error.strerror})")
-        raise DataError(
+        raise (StorageError if store.is_transient(error) else DataError)(
             f"Cannot read {split.name(example)}: {error.strerror}. Restore the file or its storage."
         ) from error
 
@@ -105,17 +106,21 @@ def _read_range(path: bytes, offset: int, length: int) -> bytes:
         os.close(descriptor)
 
 
-def _read_array_record(path: bytes, number: int) -> bytes:
+def _read_array_record(path: bytes, number: int, attempts: int = 4) -> bytes:
+    """ArrayRecord keeps no `errno`, so a plain read tells whether the storage is at fault."""
     try:
         return bytes(_array_record(path).read([number])[0])
     except (RuntimeError, IndexError) as error:
         _array_record.cache_clear()  # A reader that has failed stays so.
+        _read_range(path, 0, 1)
+        if attempts > 1:
+            return _read_array_record(path, number, attempts - 1)
         raise OSError(errno.EBADMSG, str(error).partition("\n")[0]) from error
 
 
 @functools.lru_cache(512)  # Half of the usual limit on open files.
 def _array_record(path: bytes) -> Any:
-    from array_record.python.array_record_module import ArrayRecordReader
+    from array_record.python.array_record_module import ArrayRecordReader  # noqa: PLC0415
 
     reader = ArrayRecordReader(os.fsdecode(path), "readahead_buffer_size:0,max_parallelism:0")
     if not reader.ok():

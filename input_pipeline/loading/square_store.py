@@ -22,7 +22,7 @@ from input_pipeline.errors import DataError, naming_unreadable_files
 from input_pipeline.images.pictures import Pixels
 from input_pipeline.manifest import Split
 from input_pipeline.parallel import Progress, in_parallel, no_progress
-from input_pipeline.retrying import patiently
+from rn50.store import with_retries
 
 FORMAT_VERSION = 1
 FOLDER, PIXELS, TABLE = "decoded", "pixels.u8", "table.npz"
@@ -68,7 +68,7 @@ class Squares:
             raise DataError(
                 f"{folder} is half-written. Run the same rn50 prepare command to finish it."
             )
-        with naming_unreadable_files(), (folder / TABLE).open("rb") as file:
+        with (folder / TABLE).open("rb") as file:
             try:
                 stored = dict(np.load(file))
                 if (version := int(stored["format_version"])) > FORMAT_VERSION:
@@ -114,7 +114,8 @@ class Squares:
         """
         rows = self.rows[examples]
         out = np.empty((len(rows), self.side, self.side, 3), np.uint8) if out is None else out
-        patiently(self._copy, rows, out)
+        with naming_unreadable_files(self.folder / PIXELS):
+            with_retries(self._copy, rows, out)
         expected = self.table[rows]
         if (wrong := rows[checksums(out) != expected["checksum"]]).size:
             raise _damaged(self.folder / PIXELS, f"has been altered, in square {wrong[0]:,}")
@@ -132,7 +133,7 @@ class Squares:
     def _copy(self, rows: NDArray[np.int64], out: Pixels) -> None:
         """The map lasts only for this call, so that resident memory does not grow to its size."""
         path = self.folder / PIXELS
-        with naming_unreadable_files(path), path.open("rb", buffering=0) as file:
+        with path.open("rb", buffering=0) as file:
             if (found := os.fstat(file.fileno()).st_size) != self.nbytes:
                 raise _damaged(path, f"has {found:,} bytes, and should have {self.nbytes:,}")
             # Page faults would fetch one square after another, and their neighbours too. So while

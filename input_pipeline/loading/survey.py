@@ -13,12 +13,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from input_pipeline import crashes
 from input_pipeline.errors import BadImageError
-from input_pipeline.images import colors, pictures
+from input_pipeline.images import colors, decoding, pictures
 from input_pipeline.loading import reading
 from input_pipeline.manifest import WHOLE_FILE, Split, Storage
 from input_pipeline.parallel import Progress, in_parallel
+from rn50 import crashes
 
 _SAMPLED_IMAGES = 256
 _MAYBE_DEEP = re.compile(rb"\.(png|tif|p[gp]m)", re.IGNORECASE)  # In the names of files.
@@ -26,7 +26,6 @@ _MAYBE_DEEP = re.compile(rb"\.(png|tif|p[gp]m)", re.IGNORECASE)  # In the names 
 
 def bad_images(split: Split, cores: int, progress: Progress) -> Iterator[tuple[str, str]]:
     """Decodes every image whole, with the decoder that training uses. Yields names and reasons."""
-    from input_pipeline.images import decoding
 
     def check(examples: NDArray[np.int64]) -> list[tuple[str, str]]:
         with reading.to_decode(split, examples) as contents:
@@ -72,11 +71,8 @@ def _decode_in_turn(split: Split) -> None:
         if isinstance(content, bytes):
             about = {"image": split.name(example), "file_name": crashes.file_name(content)}
             print(json.dumps(about), flush=True)
-            with contextlib.suppress(BadImageError):
-                pictures.decode(content, upright=True)
+            list(decoding.whole([content], upright=True, with_tensorflow=False))
             with contextlib.suppress(ModuleNotFoundError):  # A resident run has no TensorFlow.
-                from input_pipeline.images import decoding
-
                 list(decoding.whole([content], upright=True))
             print(json.dumps(None), flush=True)
 

@@ -33,9 +33,10 @@ from input_pipeline.indexing.sources import Source
 from input_pipeline.loading import reading, square_store, survey
 from input_pipeline.manifest import Manifest, Split, Stamp
 from input_pipeline.names import TRAIN
+from input_pipeline.options import LayoutOptions
 from input_pipeline.parallel import Progress, in_parallel, no_progress
-from input_pipeline.preparing import disk_space, square_writer, staging
-from input_pipeline.stated import Stated
+from input_pipeline.preparing import square_writer
+from rn50.store import Store
 
 _FORMAT_VERSION = 1
 _DATASET = "images"
@@ -87,7 +88,7 @@ def prepare(
     """
     if source.holds(output):
         raise DataError(f"{output} is inside the data, where rn50 never writes. Choose another.")
-    if source.stated.multi_label:
+    if source.options.multi_label:
         raise DataError(
             "A prepared dataset has one class for each image. With data.multi_label, train on the "
             "images where they lie."
@@ -115,7 +116,7 @@ def prepare(
         train = sources.locate(str(output)).index(None, progress).train
         if was_finished:
             originals = sum(path.stat().st_size for path in output.glob(f"{_DATASET}-*"))
-            announce(disk_space.require(output, len(train), decoded_side, originals))
+            announce(square_writer.require_room(output, len(train), decoded_side, originals))
         squares = square_writer.write(
             output,
             train,
@@ -144,9 +145,9 @@ def _write_dataset(
             "source": list(map(Stamp.of, filter(None, [*paths, source.label_file]))),
             "shrink": shrink,
         }
-        if stated := _given(source.stated._asdict()):
-            plan["stated"] = stated | {
-                "labels": source.stated.labels and Stamp.of(source.stated.labels)
+        if options := _given(source.options._asdict()):
+            plan["stated"] = options | {
+                "labels": source.options.labels and Stamp.of(source.options.labels)
             }
         plan = json.loads(json.dumps(plan))
         if finished := _finished(output, plan):
@@ -162,7 +163,9 @@ def _write_dataset(
             convert = functools.partial(_converted, shrink, colors)
             if decoded_side:
                 size = sum(_converted_bytes(split, convert) for split in manifest.splits)
-                announce(disk_space.require(output, len(manifest.train), decoded_side, size))
+                announce(
+                    square_writer.require_room(output, len(manifest.train), decoded_side, size)
+                )
             shards = _deal(manifest, source)
             write = functools.partial(_write_shard, output, convert, fingerprint)
             receipts = list(in_parallel(write, shards, "Writing shards", progress, cores))
@@ -191,10 +194,10 @@ def _finished(output: Path, plan: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _given(stated: dict[str, Any]) -> dict[str, Any]:
+def _given(options: dict[str, Any]) -> dict[str, Any]:
     """The keys that say something, and can change the images or their labels."""
-    unsaid = Stated()._asdict()
-    return {k: v for k, v in stated.items() if v and v != unsaid.get(k) and k != "accept"}
+    unsaid = LayoutOptions()._asdict()
+    return {k: v for k, v in options.items() if v and v != unsaid.get(k) and k != "accept"}
 
 
 def _what_decides(plan: dict[str, Any]) -> list[Any]:
@@ -212,7 +215,7 @@ def _remove_prepared(output: Path) -> None:
     if others := set(output.iterdir()) - {*own, *folders}:
         raise DataError(f"{min(others)} is not rn50's. Move it away, or choose another --output.")
     folders[1].mkdir(exist_ok=True)
-    with staging.locked(folders[1] / "lock", output):
+    with square_writer.locked(folders[1], output):
         shutil.rmtree(folders[0], ignore_errors=True)
         for path in own:
             path.unlink(missing_ok=True)
@@ -223,7 +226,7 @@ def _remove_prepared(output: Path) -> None:
 def _working_in(output: Path, plan: dict[str, Any]) -> Iterator[Path]:
     work, is_new = output / UNFINISHED, not output.exists()
     work.mkdir(parents=True, exist_ok=True)
-    with staging.locked(work / "lock", output):
+    with square_writer.locked(work, output):
         _write_json(work / PLAN, plan)
         try:
             yield work
@@ -236,7 +239,7 @@ def _working_in(output: Path, plan: dict[str, Any]) -> Iterator[Path]:
 
 
 def _deal(manifest: Manifest, source: Source) -> list[_Shard]:
-    held = source.stated.validation_split
+    held = source.options.validation_split
     splits = {
         held: manifest.validation,
         held if source.is_only_validation else TRAIN: manifest.train,
@@ -258,13 +261,12 @@ def _require_unchanged(receipt: dict[str, Any], fingerprint: str, output: Path) 
 def _write_shard(
     output: Path, convert: _Convert, fingerprint: str, shard: _Shard
 ) -> dict[str, Any]:
-    target, partial = output / shard.name, output / UNFINISHED / shard.name
     receipt_file = output / UNFINISHED / f"{shard.name}.json"
-    if (receipt := _read_json(receipt_file)) and target.exists():
+    if (receipt := _read_json(receipt_file)) and (output / shard.name).exists():
         _require_unchanged(receipt, fingerprint, output)
         return receipt
     receipt = {"fingerprint": fingerprint, "count": 0, "bad": {}}
-    with partial.open("wb") as file:
+    with Store(output).writing(shard.name, scratch=Store(output / UNFINISHED)) as file:
         for chunk in reading.chunks(shard.examples):
             with reading.to_decode(shard.split, chunk) as contents:
                 for example, content in zip(chunk, contents, strict=True):
@@ -275,9 +277,6 @@ def _write_shard(
                         continue
                     file.write(records.framed(_example(image, shard.split.labels[example])))
                     receipt["count"] += 1
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(target)
     _write_json(receipt_file, receipt)
     return receipt
 
@@ -337,7 +336,7 @@ def _write_origins(output: Path, shards: list[_Shard], receipts: list[dict[str, 
         )
     arrays: dict[str, Any] = {role: np.concatenate(parts) for role, parts in rows.items()}
     np.savez(file := io.BytesIO(), format_version=tfds.ORIGINS_VERSION, **arrays)
-    staging.write_whole(output / tfds.ORIGINS_FILE, file.getvalue())
+    Store(output).write(tfds.ORIGINS_FILE, file.getvalue(), scratch=Store(output / UNFINISHED))
 
 
 def _write_metadata(
@@ -379,4 +378,5 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 
 def _write_json(path: Path, record: dict[str, Any]) -> None:
-    staging.write_whole(path, f"{json.dumps(record, indent=2)}\n".encode())
+    scratch = Store(path.parent if path.parent.name == UNFINISHED else path.parent / UNFINISHED)
+    Store(path.parent).write(path.name, f"{json.dumps(record, indent=2)}\n", scratch=scratch)

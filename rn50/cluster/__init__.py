@@ -1,5 +1,1 @@
-"""Processes and devices: who runs where, and how a job ends when something breaks.
-
-Each process is a supervisor and its worker. A worker sees the rest of the job as `Peers`.
-Only `startup` imports JAX, and no supervisor imports that.
-"""
+"""Facts about where a process runs: its launcher, its host and its GPUs. None of it imports JAX."""

@@ -1,65 +1,91 @@
-"""Says what a dataset holds: its format, splits and classes. It writes nothing in it.
-
-  rn50 data PATH [--labels=FILE] [--list=FILE.csv] [--check] [--picture=batch.png] [--json]
-
-PATH is what data.path takes. With --config, the config's path and augmentation are used.
-"""
+"""`rn50 data`: what a dataset holds, which of its images are bad, and what training sees of it."""
 
 import json
 import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
+from input_pipeline.labels import multi_label
+from input_pipeline.loading import survey
+from input_pipeline.manifest import Manifest, Split
+from input_pipeline.options import flag
 from rn50 import files
-from rn50.cluster.supervision.peers import Peers
-from rn50.commands.options import Options
-from rn50.config import Config
+from rn50.cli.options import Options
+from rn50.cluster import host
+from rn50.config import Config, settings
+from rn50.data import locating, manifests
+from rn50.data.dataset import color_settings
 from rn50.errors import InputError
+from rn50.outputs import Output
+from rn50.reporting import console
+from rn50.reporting.console import show_table
+from rn50.text import count_of
 
 _log = logging.getLogger(__name__)
-
 _LISTED_CLASSES = 5
 
 
-def define_flags() -> Options:
-    """The flags of `rn50 data`."""
-    options = Options(__doc__, config_is_optional=True, takes_paths=True)
-    options.add_data_flags()
-    options.path("list", "FILE.csv", "Writes each image, label and split. --labels takes it back.")
-    options.switch("check", "Decodes every image, and lists the bad ones.")
-    options.path("picture", "FILE.png", "Draws a batch as training sees it, with its labels.")
-    options.add_overwrite_flag()
-    options.switch("json", "Prints the report as JSON, and nothing else.")
-    return options
-
-
-def run(options: Options) -> None:
-    """Inspects the dataset under a supervisor."""
-    if len(options.paths) > 1 or not (options.paths or options.values.config):
-        raise InputError("Give one path: rn50 data PATH. Quote it if it has spaces.")
-    options.supervise(_inspect)
-
-
-def _inspect(options: Options, config: Config, peers: Peers) -> None:
-    from rn50.data import datasets, inspection
-
-    values = options.values
-    options.choose_data(config.data, *options.paths)
-    report = inspection.inspect(
-        config,
-        peers,
-        values.check,
-        options.output("picture", ".png"),
-        options.output("list", ".csv"),
-    )
+def run(options: Options, config: Config) -> None:
+    """Inspects the config's data, and prints the report."""
+    values, outputs = options.values, options.outputs
+    report = inspect(config, values.check, outputs.get("picture"), outputs.get("list"))
     if values.json:
         print(json.dumps(report))
-    else:
-        _show(report)
-        written = [f"Wrote {file}." for file in (values.list, values.picture) if file]
-        datasets.show_notes([*report["notes"], *written], peers)
+        return
+    _show(report)
+    written = [f"Wrote {file}." for file in (values.list, values.picture) if file]
+    for note in (*report["notes"], *written):
+        _log.info(note)
+
+
+def inspect(config: Config, check: bool, output: Output | None, table: Output | None) -> files.Json:
+    """The report of `rn50 data --json` on the config's data.
+
+    With `check` it decodes every image. It draws a training batch in any `output`, and lists the
+    images with their labels and splits in any `table`.
+    """
+    source = locating.locate_files(config.data)
+    manifest = locating.scan(source)
+    if table:
+        table.require_apart_from(manifest.tables, "the data's labels")
+    if len(manifest.classes) < 2 and not (manifest.tables or config.data.class_level):
+        raise InputError(
+            f"{manifests.only_one_class(manifest, source)} If it is the class, add "
+            f"{flag('class_level', -1)}."
+        )
+    if len(manifest.train) and not source.is_only_validation:
+        manifest = manifests.divided(manifests.with_digests(manifest), config.data)
+    splits = {"train": manifest.train, "validation": manifest.validation}
+    if source.is_only_validation:
+        splits = {"train": manifest.validation, "validation": manifest.train}
+
+    report: files.Json = {
+        "format": manifest.format,
+        "classes": manifest.classes,
+        "splits": {name: len(split) for name, split in splits.items()},
+        "class_counts": {n: manifest.class_counts(s) for n, s in splits.items()},
+        "notes": manifest.notes,
+    }
+    if table:
+        table.write_table(["image", "label", "split"], _rows(manifest, splits, source.root))
+    if check:
+        with console.showing_progress("checking images") as progress:
+            report["bad"] = [
+                {"split": name, "name": image, "reason": reason}
+                for name, split in splits.items()
+                for image, reason in survey.bad_images(split, host.usable_cores(), progress)
+            ]
+    if output and not len(manifest.train):
+        raise InputError("There are no training images to draw. Leave out --picture.")
+    if output:
+        from rn50.data import picture  # noqa: PLC0415 - It imports JAX, which only a picture needs.
+
+        colors = color_settings(config.data, source, manifest)
+        picture.draw(settings.copied(config, colors), manifest, output)
+    return report
 
 
 def _show(report: files.Json) -> None:
-    from rn50.reporting.console import count_of, show_table
 
     classes = report["classes"]
     listed = ", ".join(classes[:_LISTED_CLASSES]) + ", ..." * (len(classes) > _LISTED_CLASSES)
@@ -81,3 +107,21 @@ def _show(report: files.Json) -> None:
     show_table(rows)
     for bad in report.get("bad", ()):
         _log.info(f"  {bad['name']}: {bad['reason']}")
+
+
+def _rows(manifest: Manifest, splits: Mapping[str, Split], root: Path) -> Iterator[list[str]]:
+    rows = [
+        (image, label, role)
+        for role, split in splits.items()
+        for image, label in zip(split.names_from(root), split.labels.tolist(), strict=True)
+    ]
+    # Where a table's numbers gave the class folders an order of its own, only numbers keep it.
+    by_number = (
+        not manifest.label_sets
+        and list(manifest.classes) != sorted(manifest.classes)
+        and not any(map(str.isdecimal, manifest.classes))
+        and all(Path(image).parent.name == manifest.classes[label] for image, label, _ in rows)
+    )
+    for image, label, role in rows:
+        own = [str(n) if by_number else manifest.classes[n] for n in manifest.classes_of(label)]
+        yield [image, multi_label.as_cell(own) if manifest.label_sets else own[0], role]

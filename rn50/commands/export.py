@@ -1,60 +1,29 @@
-"""Writes weights as safetensors, or the whole network as ONNX.
-
-  rn50 export --weights=W --output=FILE.safetensors
-  rn50 export --weights=W --output=FILE.onnx
-
-A ResNet that torchvision or timm has gets their names, and loads there strictly. For ONNX, a
-network of your own needs its --config.
-"""
+"""`rn50 export`: writes weights as safetensors or ONNX, and says how to load them."""
 
 import dataclasses
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rn50.cluster.supervision.peers import Peers
-from rn50.commands.options import Options
+from rn50.cli.options import Options
 from rn50.config import Config, settings
-
-if TYPE_CHECKING:
-    from rn50.weights.trained import Weights
+from rn50.inference import export
+from rn50.models.spec import KEYS
+from rn50.supervision import job
+from rn50.weights import loading, tensor_files
+from rn50.weights.trained import Weights
 
 _log = logging.getLogger(__name__)
 
 
-def define_flags() -> Options:
-    """The flags of `rn50 export`."""
-    options = Options(__doc__, config_is_optional=True)
-    options.add_weights_flag()
-    options.path("output", "FILE", "The file to write, ending in .safetensors or .onnx.")
-    options.add_overwrite_flag()
-    return options
-
-
-def run(options: Options) -> None:
-    """Exports under a supervisor."""
-    options.require("weights", "output")
-    options.supervise(_export)
-
-
-def _export(options: Options, config: Config, peers: Peers) -> None:
-    file = options.output("output", ".safetensors", ".onnx")
-    assert file is not None
-    output = file.path
-
-    from rn50.cluster.startup import runtime
-    from rn50.data import manifests
-    from rn50.weights import export, loading, trained
-
-    peers.phase("loading the weights", compiling=True)
-    runtime.keep_off_gpus()
-    weights = loading.load(options.values.weights)
-    keys = {
-        key for key in options.overridden_keys if key in trained.KEYS and key.startswith("data.")
-    }
+def run(options: Options, config: Config) -> None:
+    """Exports `--weights`, with any of their data keys that a flag has changed."""
+    output = options.outputs["output"].path
+    job.phase("loading the weights", compiling=True)
+    weights = loading.load_off_gpus(options.values.weights)
+    keys = {key for key in options.overridden_keys if key in KEYS and key.startswith("data.")}
     changed = {key: value for key, value in settings.to_dict(config).items() if key in keys}
     weights = dataclasses.replace(weights, settings=weights.settings | changed, _config=config)
-    export.write(dataclasses.replace(weights, _seen=manifests.seen_by(weights, peers)), file)
+    export.write(weights, options.outputs["output"])
     steps = export.preprocessing(weights)
     _log.info(f"Wrote {weights.origin} to {output}. {_how_to_load(weights, output)}")
     _log.info(
@@ -74,27 +43,20 @@ def _export(options: Options, config: Config, peers: Peers) -> None:
     _log.info(f"The {len(weights.classes):,} class names are JSON in its metadata, under {key}.")
 
 
-def _how_to_load(weights: "Weights", output: Path) -> str:
-    from rn50.weights import export, tensor_files
-
-    network, count = weights.settings["model.name"], len(weights.classes)
+def _how_to_load(weights: Weights, output: Path) -> str:
     if export.is_onnx(output):
         return (
             "For float32 images of (batch, 3, height, width):\n"
             f"  session = onnxruntime.InferenceSession({str(output)!r})\n"
             "  (logits,) = session.run(None, {'images': images})"
         )
-    if not tensor_files.is_in_pytorch(weights):
+    if not (names := tensor_files.torch_names(weights)):
         return (
-            "Neither torchvision nor timm has this network, so its tensors have Flax's names:\n"
+            "Neither torchvision nor timm has this model, so its tensors have Flax's names:\n"
             f"  weights = rn50.load_weights({str(output)!r})"
         )
-    build = (
-        f"timm.create_model({network!r}, "
-        if network.endswith("d")
-        else f"torchvision.models.{network}("
-    )
+    constructor = names.constructor(weights.settings["model.name"], len(weights.classes))
     return (
-        f"In PyTorch:\n  model = {build}num_classes={count})\n"
+        f"In PyTorch:\n  model = {constructor}\n"
         f"  model.load_state_dict(safetensors.torch.load_file({str(output)!r}))"
     )

@@ -1,43 +1,20 @@
-"""Compiles a config's real step for a GPU, on a machine that needs none.
-
-rn50 plan --config=rn50_4gpu --gpu=h100 [--config.devices=N] [--hosts=N] [--cores=N] [--json]
-"""
+"""`rn50 plan`: prints what a config's step would cost on a GPU that this machine need not have."""
 
 import json
 
 from rn50 import files
-from rn50.cluster.supervision.peers import Peers
-from rn50.commands.options import Options
+from rn50.cli.commands import CORES_A_GPU
+from rn50.cli.options import Options
+from rn50.cluster.cards import CARDS
 from rn50.config import Config
-from rn50.diagnostics.planning.cards import CARDS
-from rn50.errors import InputError
-
-_CORES_A_GPU = 16
+from rn50.diagnostics.plan import plan
 
 
-def define_flags() -> Options:
-    """The flags of `rn50 plan`."""
-    options = Options(__doc__)
-    options.text("gpu", "NAME", f"The card: {', '.join(CARDS)}. By default, h100.", "h100")
-    options.number("hosts", "How many hosts, each with the config's devices.", 1, least=1)
-    options.number("cores", f"Each host's CPU cores. By default, {_CORES_A_GPU} a GPU.", least=1)
-    options.switch("json", "Prints the plan as JSON, and nothing else.")
-    return options
-
-
-def run(options: Options) -> None:
-    """Plans under a supervisor."""
-    if options.values.gpu.lower() not in CARDS:
-        raise InputError(f"Unknown card --gpu={options.values.gpu}. Use {', '.join(CARDS)}.")
-    options.supervise(_plan)
-
-
-def _plan(options: Options, config: Config, peers: Peers) -> None:
-    from rn50.diagnostics.planning.plan import plan
-
+def run(options: Options, config: Config) -> None:
+    """Makes the plan, and prints it."""
     values = options.values
-    cores = values.cores or _CORES_A_GPU * (config.devices or 1)
-    result = plan(config, CARDS[values.gpu.lower()], values.hosts, cores, peers)
+    cores = values.cores or CORES_A_GPU * (config.devices or 1)
+    result = plan(config, CARDS[values.gpu], values.hosts, cores)
     print(json.dumps(result) if values.json else _describe(result))
 
 

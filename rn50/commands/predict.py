@@ -1,49 +1,30 @@
-"""Says what is in images.
-
-rn50 predict --weights=W IMAGE_OR_FOLDER... [--top=5] [--output=FILE.csv]
-"""
+"""`rn50 predict`: says what is in images."""
 
 import functools
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from rn50 import text
-from rn50.cluster.supervision.peers import Peers
-from rn50.commands import each_image
-from rn50.commands.options import Options
+from rn50.cli.options import Options
 from rn50.config import Config
-
-if TYPE_CHECKING:
-    from rn50.inference.predict import Prediction
+from rn50.errors import InputError
+from rn50.inference import inputs, predict
+from rn50.inference.predict import ForwardPass, Prediction
+from rn50.reporting import console
+from rn50.resolve import resolve_weights
+from rn50.startup import runtime
+from rn50.startup.devices import choose
+from rn50.supervision import job
 
 _log = logging.getLogger(__name__)
 
 
-def define_flags() -> Options:
-    """The flags of `rn50 predict`."""
-    options = Options(__doc__, config_is_optional=True, takes_paths=True)
-    options.add_weights_flag()
-    options.number("top", "How many classes to give for each image. By default, 5.", 5, least=1)
-    options.path("output", "FILE.csv", "Writes a row for each image there, and prints none.")
-    options.add_overwrite_flag()
-    return options
-
-
-def run(options: Options) -> None:
-    """Predicts under a supervisor."""
-    options.require("weights")
-    each_image.require_paths(options, "predict")
-    options.supervise(_predict)
-
-
-def _predict(options: Options, config: Config, peers: Peers) -> None:
-    values, found = options.values, []
-    output = options.output("output", ".csv")
-
-    from rn50.inference import predict
-
+def run(options: Options, config: Config) -> None:
+    """Prints each image's likeliest classes, or writes them as a table."""
+    values, found, output = options.values, [], options.outputs.get("output")
     work = functools.partial(predict.predictions, top=values.top)
-    for one in each_image.results(work, options, config, peers, "Predicting" if output else None):
+    for one in each_result(work, options, config, "Predicting" if output else None):
         found.append(one)
         if not one.error and not output:
             _log.info(_lines(one))
@@ -52,7 +33,39 @@ def _predict(options: Options, config: Config, peers: Peers) -> None:
         _log.info(f"Wrote {len(found):,} rows to {output.path}.")
 
 
-def _lines(prediction: "Prediction") -> str:
+def each_result(
+    work: Callable[..., Iterator[Any]],
+    options: Options,
+    config: Config,
+    title: str | None,
+) -> Iterator[Any]:
+    """What `work(forward, weights, images)` yields, with progress under any `title`.
+
+    It warns of each result that has an `error`, and raises `InputError` if all have.
+    """
+    images, failed = inputs.listed(options.paths), 0
+    overridden, upright = options.overridden_keys, "data.exif_orientation"
+    # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.
+    config.data.exif_orientation |= upright not in overridden
+    config.devices = 1
+    spec, weights = resolve_weights(config, options.values.weights, {*overridden, upright})
+    runtime.start(devices := choose(config))
+    job.phase("compiling", compiling=True)
+    forward = ForwardPass(spec, weights, devices.precision, config.device_batch_limit)
+    with console.showing_progress(None) as progress:
+        for done, one in enumerate(work(forward, weights, images), 1):
+            job.phase("predicting")
+            if one.error:
+                failed += 1
+                _log.warning(f"Skipping {text.inline(one.path)}: {one.error}.")
+            yield one
+            if title:
+                progress(title, done, len(images))
+    if failed == len(images):
+        raise InputError("None of the images could be read. Check their paths.")
+
+
+def _lines(prediction: Prediction) -> str:
     lines = [text.inline(prediction.path)]
     for label, name, probability in prediction.guesses:
         lines.append(
@@ -61,7 +74,7 @@ def _lines(prediction: "Prediction") -> str:
     return "\n".join(lines)
 
 
-def _table(predictions: "list[Prediction]") -> tuple[list[str], list[list[str]]]:
+def _table(predictions: list[Prediction]) -> tuple[list[str], list[list[str]]]:
     top = max(len(prediction.guesses) for prediction in predictions)
     suffixes = ["", *(f"_{rank}" for rank in range(2, top + 1))]
     columns = [name + suffix for suffix in suffixes for name in ("class", "name", "probability")]

@@ -1,21 +1,42 @@
-"""Trains a model. Running the same command again resumes where it stopped.
+"""`rn50 train`: checks a resolved run, takes its folder, starts JAX and hands over to `Trainer`."""
 
-python train.py --config=configs/rn50_4gpu.py [--workdir=DIR] [--config.KEY=VALUE ...]
-rn50 train --config=demo
-"""
-
+import contextlib
 import logging
 import os
 import shlex
+from collections.abc import Iterator
+
+import jax
+import numpy as np
 
 from rn50 import files, paths
-from rn50.cluster.supervision.outcome import Outcome
-from rn50.cluster.supervision.peers import Peers
-from rn50.commands.options import Options
-from rn50.config import Config
+from rn50.cli.options import Options
+from rn50.cluster import host
+from rn50.config import Config, advice
+from rn50.data import locating
+from rn50.data.resident import batches_for
+from rn50.diagnostics import storage_check
+from rn50.errors import InputError, RunError
+from rn50.models.spec import HEAD, Tree
+from rn50.parallel.layout import Layout
+from rn50.reporting import console, history
+from rn50.reporting.reporter import reporting
+from rn50.resolve import Resolved
+from rn50.runs.folder import RunFolder, Start
+from rn50.runs.own_code import OwnCode
+from rn50.runs.saved import SavedRun
+from rn50.startup import checks, connection, environment
+from rn50.store import with_retries
+from rn50.supervision import job
+from rn50.text import count_of
+from rn50.trainer import Trainer, update_for
+from rn50.training import preparation
+from rn50.training.schedule import REFERENCE_BATCH_SIZE, Schedule
+from rn50.training.step import TrainStep
+from rn50.weights import trained
 
 _log = logging.getLogger(__name__)
-
+_UNRENDERABLE = ImportError, LookupError, TypeError, ValueError
 _AFTER_THE_DEMO = """
 What to try next:
   Stop and resume    rn50 train --config=demo --workdir=runs/second   (Ctrl-C, then run it again)
@@ -27,44 +48,216 @@ What to try next:
 In a clone, `source .venv/bin/activate` puts rn50 on your path."""
 
 
-def define_flags() -> Options:
-    """The flags of `rn50 train`."""
-    options = Options(__doc__)
-    options.add_workdir_flag()
-    options.switch("dry_run", "Only checks the config, the data and the free space. Needs no GPU.")
-    options.add_overwrite_flag(
-        "another program's files in the run folder, such as its metrics.jsonl"
-    )
-    options.add_launch_flags()
-    return options
-
-
-def run(options: Options) -> None:
-    """Trains under a supervisor."""
-    options.supervise(_train)
-
-
-def _train(options: Options, config: Config, peers: Peers) -> Outcome | None:
-    from rn50.config import config_file
-    from rn50.storage.own_code import OwnCode
-
-    code = OwnCode(config_file.find(options.values.config))  # Before the user can edit it.
-
-    from rn50.runner import train
-
-    workdir, overridden = options.run_folder(), options.overridden_keys
-    if options.values.dry_run:
-        train.dry_run(config, code, workdir, peers, overridden, options.values.overwrite)
+def run(options: Options, run: Resolved, code: OwnCode) -> str | None:
+    """Trains, or makes a dry run. Returns the state in which the run ends."""
+    job.phase("checking the set-up")
+    with environment.jax_on_the_side():
+        update = update_for(run)
+        preparation.check_shapes(update)
+    folder, is_dry = RunFolder(options.run_folder()), options.values.dry_run
+    with folder.naming_errors(InputError):
+        _check_and_summarise(run, update, folder, code, with_host=not is_dry)
+    shapes = update.state_shapes.variables
+    variables = run.init_from and trained.first_variables(run.init_from, run.spec, shapes)
+    if is_dry:
+        _read_first_batches(run)
         _log.info("Dry run: the config, the data and the run folder are fine. Nothing was written.")
         return None
-    outcome = train.train(config, code, workdir, peers, overridden, options.values.overwrite)
-    if outcome.state == "finished" and config.data.path == str(paths.DEMO_DATA):
-        _log.info(_AFTER_THE_DEMO.format(workdir=workdir, data=os.path.relpath(paths.DEMO_DATA)))
-    elif outcome.state == "finished" and config.init_from and config.data.path != "synthetic":
-        from rn50.data import datasets
+    if (state := _train(run, update, variables, folder, code)) == "finished":
+        _suggest_next_steps(options, run.config)
+    return state
 
+
+def _train(
+    run: Resolved, update: TrainStep, variables: Tree, folder: RunFolder, code: OwnCode
+) -> str:
+    schedule = update.schedule
+    with folder.naming_errors(InputError):
+        if job.is_leader() and with_retries(folder.path.exists):
+            folder.take()  # Now, since a job that has the folder also has the GPUs.
+    _, all_reduce = connection.connect(run.devices, run.config.network, update.parameter_count)
+    if all_reduce and all_reduce.warning:
+        console.warn_once(all_reduce.warning)
+
+    with folder.naming_errors(InputError):
+        shapes = update.rule.stored_shapes(update.state_shapes, run.devices.total)
+        start = folder.restore(run.config, run.record["data"], shapes)
+        if start.step > schedule.total_steps:
+            raise InputError(
+                f"{folder.path} is at step {start.step}, past this run's {schedule.total_steps} "
+                "steps. Raise steps or epochs, or use another --workdir."
+            )
+        evaluations = start.evaluations
+        is_over = schedule.total_steps in evaluations.by_step or evaluations.early_end_at(
+            start.step
+        )
+        if is_over and start.was_finished:
+            _log.info(f"This run has already finished, at step {start.step}. Nothing was changed.")
+            return "finished"
+        _begin(run, schedule, folder, start, code)
+
+    try:
+        with (
+            folder.naming_errors(RunError),
+            _explaining_full_devices(run.layout),
+            reporting(
+                folder, start, schedule, run.devices.total, len(run.spec.classes)
+            ) as reporter,
+        ):
+            trainer = Trainer(run, update, folder, reporter, evaluations)
+            state = trainer.first_state(start.state, variables)
+            start = start._replace(state=None)  # The host need not keep its copy.
+            end = trainer.train(state, start.step)
+            folder.require_own()
+    except RunError as error:
+        _write_report(folder, error.state, str(error))
+        raise
+    if end < schedule.total_steps and not evaluations.early_end_at(end):
+        _write_report(folder, "paused")
+        _log.info(f"Paused at step {end}. Raise or drop stop_at_step to resume.")
+        return "paused"
+    _write_report(folder, "finished")
+    ending = ", ".join(filter(None, [f"Finished {end} steps", evaluations.early_end_at(end)]))
+    _log.info(f"{ending}. {evaluations.summary()}".strip())
+    return "finished"
+
+
+def _begin(
+    run: Resolved, schedule: Schedule, folder: RunFolder, start: Start, code: OwnCode
+) -> None:
+    """Makes the run's first changes to the folder, once every host is known to see it."""
+    job.step = start.step
+    job.phase("restoring")
+    folder.share()
+    if job.is_leader():
+        if start.step:
+            _explain_new_schedule(SavedRun.read(folder.named), schedule, start.step)
+        software = {"Precision": run.devices.precision, **host.environment()}
+        facts = {"hardware": run.devices.describe(), "environment": software}
+        folder.record_start(start, run.record, run.dataset.kept, facts | code.keep(folder.held))
+    if start.step:
+        _log.info(f"Resuming from step {start.step}.")
+
+
+def _check_and_summarise(
+    run: Resolved, update: TrainStep, folder: RunFolder, code: OwnCode, with_host: bool
+) -> None:
+    config, own, of_host = run.config, list[str | None](), []
+    if job.is_leader():
+        shapes = update.rule.stored_shapes(update.state_shapes, run.devices.total)
+        with_retries(folder.require_room, config, shapes)
+        own = [run.layout.padding_warning()]
+        own += [f"Resuming although {'; '.join(run.allowed_changes)}."] * bool(run.allowed_changes)
+        own += [code.edit_warning(SavedRun.read(folder.named))]
+        own += advice.warnings(config, has_head=HEAD in update.state_shapes.params)
+    if with_host:
+        of_data = storage_check.findings(config, run.dataset.squares, run.devices)
+        of_host = checks.before_training(config, run.devices, of_data)
+    job.barrier("checked")
+    console.show_table(_summary(run, update) | {"Run folder": str(folder.path)})
+    for note in filter(None, [*run.record["data"]["notes"], update.schedule.notice]):
+        _log.info(note)
+    for warning in filter(None, [*own, *of_host]):
+        _log.warning(warning)
+
+
+def _summary(run: Resolved, update: TrainStep) -> dict[str, str]:
+    config, layout, data, schedule = run.config, run.layout, run.record["data"], update.schedule
+    model = type(update.classifier.module).__name__ if config.model.module else config.model.name
+    accumulated = f" in {layout.microbatches} microbatches" if layout.microbatches > 1 else ""
+    padding = f"{layout.padding:.0%}" if layout.padding else "no"
+    sizes = ", ".join(str(size) for _, size in schedule.stages(0, whole=True))
+    squares = f", up to {config.data.decoded_max_size} from decoded squares"
+    return {
+        "Devices": f"{run.devices.describe()}, precision {run.devices.precision}",
+        "Batch": f"{config.batch_size:,} global, {layout.device_batch_size:,} per device"
+        f"{accumulated}, in groups of {config.group_size}, {padding} padding",
+        "Model": f"{model}, {update.parameter_count:,} parameters, {sizes} px"
+        f"{squares if run.dataset.squares else ''}",
+        "Data": f"{config.data.path} ({data['format']}): {data['train']:,} training and "
+        f"{data['validation']:,} validation images, {count_of(len(data['classes']), 'class')}",
+        "Schedule": f"{count_of(schedule.total_steps, 'step')} "
+        f"({schedule.total_steps / schedule.steps_per_epoch:.3g} epochs), peak learning rate "
+        f"{_peak(update)} after {count_of(schedule.warmup_steps, 'step')}",
+    }
+
+
+def _peak(update: TrainStep) -> str:
+    """The peak learning rate, with how it was scaled and any other that the head has."""
+    optimizer, peak, notes = update.config.optimizer, update.schedule.peak_learning_rate, []
+    if peak != optimizer.learning_rate and optimizer.absolute_learning_rate is None:
+        notes.append(
+            f"{optimizer.learning_rate:.4g} x {update.config.batch_size}/{REFERENCE_BATCH_SIZE}"
+        )
+    if optimizer.head_rate_factor != 1 and HEAD in update.state_shapes.params:
+        notes.append(f"the head's {peak * optimizer.head_rate_factor:.4g}")
+    return f"{peak:.4g}" + f" ({'; '.join(notes)})" * bool(notes)
+
+
+def _read_first_batches(run: Resolved) -> None:
+    job.phase("reading data")
+    data, batches = run.config.data, batches_for(run.config, run.dataset, run.layout, run.devices)
+    # Resident images were sampled as they were opened.
+    for size in filter(batches.streams_at, {*data.early_sizes[:1], data.train_size}):
+        next(batches.training(range(1), size))
+    next(batches.evaluation())
+    for bad in batches.bad_images():
+        _log.warning(f"Training will skip {bad.name}: {bad.reason}.")
+
+
+def _explain_new_schedule(saved: SavedRun, schedule: Schedule, step: int) -> None:
+    """Warns if `schedule` goes on from that step otherwise than the saved run's would."""
+    if not (schedule.config.allow_changes and saved.settings) or step >= schedule.total_steps:
+        return
+    with contextlib.suppress(InputError, LookupError, TypeError):  # It may be unchecked.
+        before = Schedule.from_config(saved.config, saved.data["train"])
+        last, would_be = before.learning_rate(np.array([step - 1, step])).tolist()
+        now, final = schedule.learning_rate(np.array([step, schedule.total_steps - 1])).tolist()
+        if (would_be, before.total_steps) != (now, schedule.total_steps):
+            times, folder = f", {now / last:,.3g} times that" if last else "", saved.store.path
+            _log.warning(
+                f"The learning rate was {last:.3g} at step {step}. It goes on at {now:.3g}{times}, "
+                f"and ends at {final:.3g} at step {schedule.total_steps}. For a schedule of its "
+                f"own, use another --workdir with --config.init_from={folder.resolve()}:latest."
+            )
+
+
+def _write_report(folder: RunFolder, state: str, cause: str | None = None) -> None:
+    """The supervisor writes the status later. A page that cannot be made is no loss."""
+    if job.is_leader():
+        with contextlib.suppress(OSError, RunError, *_UNRENDERABLE):
+            folder.require_own()
+            from rn50.reporting import page  # noqa: PLC0415 - A stock container has no Matplotlib.
+
+            status = {"state": state, "step": job.step, "cause": cause}
+            own = history.read_history(folder.held.path)._replace(status=status)
+            folder.held.write(files.REPORT, page.render([own]))
+
+
+def _suggest_next_steps(options: Options, config: Config) -> None:
+    workdir = options.run_folder()
+    if config.data.path == str(paths.DEMO_DATA):
+        _log.info(_AFTER_THE_DEMO.format(workdir=workdir, data=os.path.relpath(paths.DEMO_DATA)))
+    elif config.init_from and (source := locating.locate(config.data)):
         own = f" --config={shlex.quote(options.values.config)}" * bool(config.model.module)
-        run, page = (shlex.quote(str(path)) for path in (workdir, workdir / files.MISTAKES))
-        data = datasets.locate_files(config.data).flags()
-        _log.info(f"To see its mistakes:\n  rn50 eval --weights={run}{own} {data} --report={page}")
-    return outcome
+        weights, page = (shlex.quote(str(path)) for path in (workdir, workdir / files.MISTAKES))
+        command = f"rn50 eval --weights={weights}{own} {source.flags()} --report={page}"
+        _log.info(f"To see its mistakes:\n  {command}")
+
+
+@contextlib.contextmanager
+def _explaining_full_devices(layout: Layout) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        groups, size = layout.groups_per_microbatch, layout.group_size
+        remedy = (
+            f"Pass --config.device_batch_limit={groups // 2 * size}: the updates stay the same."
+            if groups > 1
+            else "That is one group: lower group_size or data.train_size."
+        )
+        raise InputError(
+            f"A device ran out of memory with {groups * size} images at once. {remedy}"
+        ) from error

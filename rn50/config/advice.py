@@ -2,7 +2,7 @@
 
 from rn50.config import Config, settings
 
-_OF_BUNDLED_NETWORKS = (
+_OF_BUNDLED_MODELS = (
     *("model.norm_momentum", "model.zero_init_residual", "model.weight_init"),
     *("model.norm_scale_init", "model.head_bias_init", "model.stochastic_depth"),
 )
@@ -18,7 +18,7 @@ _READ_ONLY_WITH = (
     ("optimizer.power", "optimizer.schedule", ("polynomial",)),
     ("optimizer.beta2", "optimizer.name", ("adamw", "lamb", "rmsprop")),
     ("optimizer.epsilon", "optimizer.name", ("adamw", "lamb", "rmsprop")),
-    *((key, "model.module", (None,)) for key in _OF_BUNDLED_NETWORKS),
+    *((key, "model.module", (None,)) for key in _OF_BUNDLED_MODELS),
     *((f"optimizer.{key}", "optimizer.transform", (None,)) for key in _OF_BUNDLED_OPTIMIZERS),
     ("optimizer.learning_rate", "optimizer.absolute_learning_rate", (None,)),
 )
@@ -34,7 +34,7 @@ _RATE_FOR_SGD = 0.05  # For 256 images. AdamW's are some 50 times lower.
 
 
 def warnings(config: Config, has_head: bool) -> list[str]:
-    """One for each such setting. `has_head` is whether the network has a layer called `head`."""
+    """One for each such setting. `has_head` is whether the model has a layer called `head`."""
     values, defaults = settings.to_dict(config), settings.to_dict(Config())
     found = [
         f"{key}={values[key]} has no effect with {decider}={values[decider]}."
@@ -50,7 +50,7 @@ def warnings(config: Config, has_head: bool) -> list[str]:
     if optimizer.head_rate_factor != 1 and not has_head:
         found.append(
             f"optimizer.head_rate_factor={optimizer.head_rate_factor} has no effect, since the "
-            "network has no layer called head."
+            "model has no layer called head."
         )
     key = "learning_rate" if optimizer.absolute_learning_rate is None else "absolute_learning_rate"
     if optimizer.name == "adamw" and getattr(optimizer, key) >= _RATE_FOR_SGD:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from rn50 import seams
 from rn50.config import row_keys, settings
 from rn50.config.sections import (
+    FAMILIES,
     AugmentConfig,
     CheckpointConfig,
     DataConfig,
@@ -118,7 +119,7 @@ class Config(Section):
         None, "Your own training loss: from logits and targets to a number for each image."
     )
     objective: seams.Objective | None = setting(
-        None, "Your own training loss, from `(forward, batch, context)`. It calls the network."
+        None, "Your own training loss, from `(forward, batch, context)`. It calls the model."
     )
     teacher: str | None = setting(
         None,
@@ -221,7 +222,7 @@ def _require_compatible(config: Config) -> None:
     own = model.module and "model.module"
     mixes = (augment.mixup_alpha or augment.cutmix_alpha) and "Mixup or CutMix"
     lars = config.optimizer.name == "lars" and "optimizer.name=lars"
-    inception = model.name == "inception_resnet_v2" and f"model.name={model.name}"
+    other_family = FAMILIES[model.name] != "resnet" and f"model.name={model.name}"
     criterion = config.criterion != "cross_entropy" and f"criterion={config.criterion}"
     multi_label = config.data.multi_label and "data.multi_label"
     small_epoch = (config.epoch_images or config.batch_size) < config.batch_size
@@ -236,8 +237,8 @@ def _require_compatible(config: Config) -> None:
         (own, sync.batch_norm and "sync.batch_norm", "rn50 cannot reach its norms"),
         (own, model.blur_pool and "model.blur_pool", "rn50 cannot reach its convolutions"),
         (own, model.blur_max_pool and "model.blur_max_pool", "rn50 cannot reach its pooling"),
-        (inception, model.blur_max_pool and "model.blur_max_pool", _ONLY_RESNETS),
-        (inception, model.stochastic_depth and "model.stochastic_depth", _ONLY_RESNETS),
+        (other_family, model.blur_max_pool and "model.blur_max_pool", _ONLY_RESNETS),
+        (other_family, model.stochastic_depth and "model.stochastic_depth", _ONLY_RESNETS),
         (mixes, config.group_size == 1 and "group_size=1", "images pair within a group"),
         (
             augment.test_time and "augment.test_time",

@@ -21,6 +21,13 @@ from rn50.config.settings import (
     to_dict,
 )
 
+# Each bundled model, and the module of `rn50.models` that defines its family.
+FAMILIES = {
+    **dict.fromkeys(("resnet8", "resnet20"), "resnet"),
+    **{f"resnet{depth}{d}": "resnet" for d in ("", "d") for depth in (18, 34, 50, 101, 152)},
+    "inception_resnet_v2": "inception",
+}
+
 
 @dataclass(kw_only=True)
 class DataConfig(Section):
@@ -92,8 +99,8 @@ class DataConfig(Section):
     )
     accept: str | None = setting(
         None,
-        "Doubts about the data that are not to stop the run, with commas between. Each stop names "
-        "its own, such as `missing_images`.",
+        "Kinds of ambiguity in the data that are not to stop the run, with commas between. Each "
+        "message names its kind, such as `missing_images`.",
         may_change=True,
     )
     keep_copies: bool = setting(
@@ -201,14 +208,16 @@ class DataConfig(Section):
         self.keep_copies = True
 
     @property
-    def eval_resize(self) -> int:
-        """The short side that evaluation resizes an image to, before it crops `eval_size`."""
-        return round(self.eval_size / self.eval_crop_fraction)
-
-    @property
     def smallest_size(self) -> int:
         """The least size that training images have in the course of a run."""
         return min([self.train_size, *self.early_sizes])
+
+    def source_at(self, size: int) -> str:
+        """Where training images of that size come from: `originals`, `squares` or `devices`."""
+        has_squares = self.decoded_max_size >= self.smallest_size
+        if has_squares and size > self.decoded_max_size:
+            return "originals"
+        return "devices" if self.resident else "squares" if has_squares else "originals"
 
 
 @dataclass(kw_only=True)
@@ -258,19 +267,15 @@ class AugmentConfig(Section):
 
 @dataclass(kw_only=True)
 class ModelConfig(Section):
-    """`config.model`: the network, and how its weights start."""
+    """`config.model`: the model, and how its weights start."""
 
     name: str = setting(
         "resnet50",
-        "The network. `resnet8` and `resnet20` are for small images, and a `d` is ResNet-D.",
-        one_of(
-            *("resnet8", "resnet20"),
-            *(f"resnet{depth}{d}" for d in ("", "d") for depth in (18, 34, 50, 101, 152)),
-            "inception_resnet_v2",
-        ),
+        "The model. `resnet8` and `resnet20` are for small images, and a `d` is ResNet-D.",
+        one_of(*FAMILIES),
     )
     module: Function | None = setting(
-        None, "Your own network, in place of `name`: from the number of classes to a Flax module."
+        None, "Your own model, in place of `name`: from the number of classes to a Flax module."
     )
     init_from_data: seams.Initializer | None = setting(
         None, "Your own starting weights: from `(variables, sample)` to the variables."
@@ -316,7 +321,7 @@ class ModelConfig(Section):
 
     @property
     def title(self) -> str:
-        """What to call the network: its `name`, or that of the user's `module`."""
+        """What to call the model: its `name`, or that of the user's `module`."""
         return str(to_dict(self)["module"] or self.name)
 
 

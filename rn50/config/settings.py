@@ -11,13 +11,15 @@ import operator
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from rn50 import redaction, seams
+from rn50 import seams
+from rn50.config import redaction
 from rn50.errors import InputError
 
 _T = TypeVar("_T")
+_FROZEN = "_frozen"
 
 Function = Callable[..., Any]
 Extra = dict[str, Any]  # Each item is a setting of its own.
@@ -85,6 +87,8 @@ class Section:
     """The base of the config's dataclasses. Setting a key that does not exist is an error."""
 
     def __setattr__(self, name: str, value: object) -> None:
+        if _FROZEN in vars(self):
+            raise dataclasses.FrozenInstanceError(f"{name} cannot change once a run has started.")
         if name not in self.__dataclass_fields__:  # type: ignore[attr-defined]
             raise InputError(unknown_key(name, [entry.key for entry in entries(self)]))
         super().__setattr__(name, value)
@@ -167,6 +171,11 @@ def own_code(section: Any) -> list[Entry]:
     return [entry for entry in entries(section) if entry.is_code and entry.value]
 
 
+def runs_own_code(config: Any) -> bool:
+    """Whether a step runs any function of the user's."""
+    return any(entry.key != "loggers" for entry in own_code(config))
+
+
 def names_in(text: str | None) -> list[str]:
     """The names in a setting that lists them with commas or spaces between."""
     return (text or "").replace(",", " ").split()
@@ -203,15 +212,31 @@ def update(section: Any, stored: dict[str, Any]) -> None:
             assign(section, entry.key, tuple(value) if isinstance(value, list) else value)
 
 
-def copied(section: _T) -> _T:
-    """A copy of a config whose settings can be changed apart. Its functions are the same ones."""
+def copied(section: _T, values: Mapping[str, object] = {}) -> _T:
+    """A copy that is not frozen, with those values by dotted key. It shares the functions."""
     duplicate = copy.copy(section)
-    for name, value in vars(section).items():
+    vars(duplicate).pop(_FROZEN, None)
+    for name, value in vars(duplicate).items():
         if isinstance(value, Section):
             setattr(duplicate, name, copied(value))
         elif isinstance(value, dict | list):
             setattr(duplicate, name, value.copy())
+    for key, value in values.items():
+        assign(duplicate, key, value)
     return duplicate
+
+
+def freeze(section: Section) -> None:
+    """Makes any later assignment to the config, or to one of its sections, an error."""
+    for value in vars(section).values():
+        if isinstance(value, Section):
+            freeze(value)
+    vars(section)[_FROZEN] = True
+
+
+def name_of(function: object) -> str:
+    """What a run records in place of a function."""
+    return str(_plain(function))
 
 
 def is_plain(value: object) -> bool:

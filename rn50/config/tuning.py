@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Tuning(NamedTuple):
-    """Which of the hand-written speed-ups a network uses. With none, it is plain Flax.
+    """Which of the hand-written speed-ups a model uses. With none, it is plain Flax.
 
     Most save passes over the activations, which XLA cannot fuse into a library's convolution.
     `space_to_depth` and `prompt_gradients` save no bytes: one gives the stem a shape that tensor

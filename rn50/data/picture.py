@@ -1,4 +1,4 @@
-"""Draws a training batch as the network sees it, and below it some validation images."""
+"""Draws a training batch as the model sees it, and below it some validation images."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,16 +8,21 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from input_pipeline.images import pictures
+from input_pipeline.manifest import Manifest
 from rn50 import text
-from rn50.cluster.hardware import host
-from rn50.cluster.startup import runtime
-from rn50.cluster.supervision.peers import Peers
-from rn50.data.host_batches import HostBatches
-from rn50.data.training_data import Dataset
-from rn50.parallel import cropping
-from rn50.storage.outputs import Output
+from rn50.cluster import host
+from rn50.config import Config
+from rn50.data.batches import StreamedBatches
+from rn50.data.dataset import Dataset
+from rn50.models.classifier import Classifier
+from rn50.models.spec import ModelSpec
+from rn50.outputs import Output
+from rn50.parallel.layout import Layout
+from rn50.parallel.replicas import HostBatch
+from rn50.parallel.state import DeviceBatch
+from rn50.startup import runtime
+from rn50.supervision import job
 from rn50.training import augmentation
-from rn50.training.recipe import Recipe
 from rn50.weights import classes
 
 _COLUMNS, _TRAINING_ROWS = 8, 3
@@ -27,35 +32,31 @@ _LEAST_FRACTION = 0.05
 _Tile = tuple[np.ndarray, str]
 
 
-def draw(dataset: Dataset, output: Output, peers: Peers) -> None:
+def draw(config: Config, manifest: Manifest, output: Output) -> None:
     """Writes a PNG of one augmented training batch and some validation images, with labels."""
-    manifest = dataset.manifest
-    assert manifest is not None
-    peers.phase("drawing", compiling=True)
+    job.phase("drawing", compiling=True)
     runtime.keep_off_gpus()
     count = min(_COLUMNS * _TRAINING_ROWS, len(manifest.train))
-    config = dataclasses.replace(dataset.config, batch_size=count, epoch_images=None)
     spread = np.unique(np.linspace(0, len(manifest.validation) - 1, _COLUMNS).astype(int))
     shown = dataclasses.replace(
         manifest, validation=manifest.validation.take(spread[: len(manifest.validation)])
     )
-    batches = HostBatches(Dataset(config, shown), np.arange(count), host.usable_cores())
+    batches = StreamedBatches(config, Dataset(shown), Layout(count, count), host.usable_cores())
 
-    recipe = Recipe.from_config(
-        config, len(manifest.classes), count, "float32", label_sets=manifest.label_sets
-    )
-    batch = cropping.as_batch(
-        jax.device_put(next(batches.training(range(1), config.data.train_size)))
-    )
+    def only_group(batch: HostBatch) -> DeviceBatch:
+        return DeviceBatch(*jax.tree.map(lambda array: array[0, 0, 0], batch))
+
+    classifier = Classifier(ModelSpec.of(config, manifest.classes), label_sets=manifest.label_sets)
+    group = jax.device_put(only_group(next(batches.training(range(1), config.data.train_size))))
     images, targets = jax.device_get(
-        augmentation.inputs(recipe, batch, jax.random.key(config.seed))
+        augmentation.inputs(config, classifier, group, jax.random.key(config.seed))
     )
     pixels = np.rint(255 * (images * config.data.std + config.data.mean)).clip(0, 255)
     words = [classes.readable(name) for name in manifest.classes]
     training = [(image, _caption(row, words)) for image, row in zip(pixels, targets, strict=True)]
     validation = [
         (image, ", ".join(words[number] for number in manifest.classes_of(label)))
-        for batch_images, labels in batches.evaluation()
+        for batch_images, labels, _ in map(only_group, batches.evaluation())
         for image, label in zip(batch_images, labels, strict=True)
         if label >= 0
     ]

@@ -13,15 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rn50.cluster.supervision.peers import Peers
-from rn50.data.host_batches import HostBatches
-from rn50.data.resident_batches import ResidentBatches
-from rn50.parallel.independent_replicas import replicas_for
+from rn50.data.batches import PrefetchBuffer, StreamedBatches
+from rn50.models.spec import Tree
 from rn50.parallel.reduction import AXIS
 from rn50.parallel.replicas import Packing, mapped_over
-from rn50.parallel.state import Batch, Tree
-from rn50.training.recipe import Recipe, Sample
-from rn50.training.step import train_step
+from rn50.parallel.state import DeviceBatch
+from rn50.supervision import job
+from rn50.training import preparation
+from rn50.training.step import TrainStep
 
 _WARM_UP_STEPS = 4  # Enough to compile, and to use up what was prefetched meanwhile.
 _SAFE_LOSS_SCALE = 512  # At its usual first one, float16 may overflow and skip the step.
@@ -32,32 +31,21 @@ _ENDLESS = 2**31
 class Stopwatch:
     """Times the parts of a job's step, in seconds. Every process must call the same methods."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        batches: HostBatches | ResidentBatches,
-        sample: Sample,
-        devices: Sequence[jax.Device],
-        peers: Peers,
-        seconds: float,
-    ) -> None:
-        self._batches = functools.partial(batches.training, size=recipe.config.data.train_size)
-        self._devices = devices
-        self._peers = peers
+    def __init__(self, update: TrainStep, batches: StreamedBatches, seconds: float) -> None:
+        self._batches = functools.partial(batches.training, size=update.config.data.train_size)
+        self._devices = jax.local_devices()
         self._seconds = seconds
-        self._step = functools.partial(train_step, recipe)
-        self._rule = recipe.rule
-        self._replicas = replicas_for(recipe.rule, recipe.state_shapes, devices)
-        self._mapped = self._replicas.updating(self._step)
-        peers.phase("preparing the weights", compiling=True)
-        self._initial = jax.device_get(recipe.initial_state(sample=sample))
-        self._first = tuple(jax.device_get(next(self._replicas.prefetch(self._batches(range(1))))))
+        self._step = update
+        self._replicas = update.rule.replicas(update.state_shapes, self._devices)
+        self._mapped = self._replicas.updating(update)
+        job.phase("preparing the weights", compiling=True)
+        self._initial = jax.device_get(preparation.first_state(update, None, batches.sample))
+        self._first = tuple(jax.device_get(self._replicas.place(next(self._batches(range(1))))))
 
-    def with_recipe(self, recipe: Recipe) -> Self:
+    def with_update(self, update: TrainStep) -> Self:
         """A stopwatch for another form of the step, from the same weights and batch."""
         other = copy.copy(self)
-        other._step = functools.partial(train_step, recipe)
-        other._mapped = self._replicas.updating(other._step)
+        other._step, other._mapped = update, self._replicas.updating(update)
         return other
 
     def first_step(self) -> tuple[float, np.ndarray]:
@@ -65,14 +53,14 @@ class Stopwatch:
 
         A block that starts as the identity is first opened a little, or its layers would get none.
         """
-        self._peers.phase("measuring", on_devices=True, compiling=True)
+        job.phase("measuring", on_devices=True, compiling=True)
         params = jax.tree.map_with_path(
             lambda path, leaf: leaf + 0.05 * (path[-1].key == "scale" and not leaf.any()),
             self._initial.params,
         )
         scale = self._initial.loss_scale._replace(factor=jnp.float32(_SAFE_LOSS_SCALE))
         first = self._initial._replace(params=params, loss_scale=scale)
-        packed = self._replicas.put(first if self._peers.is_leader else None)
+        packed = self._replicas.put(first if job.is_leader() else None)
         packed, metrics = self._mapped(packed, next(self._repeated()))
         kept = jax.tree.leaves(self._replicas.get(self._replicas.agreed(packed)).opt_state)
         return float(metrics.loss), np.concatenate([leaf.ravel() for leaf in kept if leaf.ndim])
@@ -88,7 +76,7 @@ class Stopwatch:
 
     def together(self) -> float:
         """The seconds of a step that the input feeds, as in training."""
-        batches = self._replicas.prefetch(self._batches(range(_ENDLESS)))
+        batches = PrefetchBuffer(self._batches(range(_ENDLESS)), self._replicas)
         return self._time(self._job_steps(batches), self._seconds)
 
     def on_first(self, count: int) -> float:
@@ -105,19 +93,19 @@ class Stopwatch:
         rounds = [[self._time(step, each) for step in steps] for _ in range(_ROUNDS)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
-    def _repeated(self) -> Iterator[Batch]:
-        return itertools.repeat(next(self._replicas.prefetch([self._first])))
+    def _repeated(self) -> Iterator[DeviceBatch]:
+        return itertools.repeat(self._replicas.place(self._first))
 
-    def _job_steps(self, batches: Iterator[Batch]) -> Callable[[], Tree]:
+    def _job_steps(self, batches: Iterator[DeviceBatch]) -> Callable[[], Tree]:
         """Each call takes one step of the whole job."""
-        state = self._replicas.put(self._initial if self._peers.is_leader else None)
+        state = self._replicas.put(self._initial if job.is_leader() else None)
         return _stepping(self._mapped, state, batches)
 
     def _apart(self, devices: Sequence[jax.Device]) -> Callable[[], Tree]:
         mesh = Mesh(np.array(devices), (AXIS,))
         part = jax.tree.map(lambda array: array[: len(devices)], self._first)
-        batch = Batch(*jax.device_put(part, NamedSharding(mesh, PartitionSpec(AXIS))))
-        first = self._rule.start(self._initial, len(devices))
+        batch = DeviceBatch(*jax.device_put(part, NamedSharding(mesh, PartitionSpec(AXIS))))
+        first = self._step.rule.start(self._initial, len(devices))
         packing = Packing(first)
         state = jax.device_put(packing.pack(first, np), NamedSharding(mesh, PartitionSpec()))
         step = mapped_over(mesh, packing.around(self._step))
@@ -127,7 +115,7 @@ class Stopwatch:
         def run(count: int, compiling: bool = False) -> float:
             start, previous = time.perf_counter(), None
             for _ in range(count):
-                self._peers.phase("measuring", on_devices=True, compiling=compiling)
+                job.phase("measuring", on_devices=True, compiling=compiling)
                 latest = step()
                 jax.block_until_ready(previous)
                 previous = latest
@@ -138,13 +126,15 @@ class Stopwatch:
         # All take as many steps, or one would wait in an all-reduce for ever.
         count, spent, step_time = 1, 0.0, 0.0
         while spent < seconds / 2:
-            slowest = max(self._peers.gather("step_time", step_time := run(count)))
+            slowest = max(job.gather("step_time", step_time := run(count)))
             spent, count = slowest * count, max(2, min(round(seconds / slowest), 10 * count))
         return step_time
 
 
 def _stepping(
-    step: Callable[[Tree, Batch], tuple[Tree, Tree]], state: Tree, batches: Iterator[Batch]
+    step: Callable[[Tree, DeviceBatch], tuple[Tree, Tree]],
+    state: Tree,
+    batches: Iterator[DeviceBatch],
 ) -> Callable[[], Tree]:
     def advance() -> Tree:
         nonlocal state

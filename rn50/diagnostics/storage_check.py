@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 
 from input_pipeline.loading.square_store import Squares
-from input_pipeline.preparing.disk_space import in_units
-from rn50.cluster.hardware import memory
-from rn50.cluster.startup.checks import Finding
-from rn50.cluster.startup.devices import Devices
+from rn50.cluster import host
 from rn50.config import Config
-from rn50.diagnostics.planning import estimates
+from rn50.diagnostics import estimates
+from rn50.startup.checks import Finding
+from rn50.startup.devices import Devices
+from rn50.text import in_units
 
 
 def findings(config: Config, squares: Squares | None, devices: Devices) -> Iterator[Finding]:
     """Whether this host can cache a run's squares. Every host reads from all over the store."""
     if squares is None or config.data.resident:  # A resident run reads them once.
         return
-    usage, size = memory.read(), config.data.smallest_size
+    usage, size = host.read_memory(), config.data.smallest_size
     found = f"The decoded squares take {in_units(squares.nbytes)}"
-    if squares.nbytes <= usage.free or not usage.limit:
+    if squares.nbytes <= usage.free:
         yield Finding("squares", f"{found}, which memory can cache.")
         return
     uncached = squares.square_bytes * (1 - usage.free / squares.nbytes)  # Of an average image.

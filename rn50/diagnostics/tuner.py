@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rn50.cluster.supervision.peers import Peers
 from rn50.config.tuning import PLAIN, Tuning
+from rn50.supervision import job
 
 _ROUNDS = 3
 _WORTH_A_CHANGE = 1.02  # Less than this may be noise.
@@ -38,9 +38,7 @@ class Trial(NamedTuple):
     is_kept: bool
 
 
-def search(
-    usual: Tuning, timed: Callable[[Tuning], Timed], precision: str, peers: Peers
-) -> Iterator[Trial]:
+def search(usual: Tuning, timed: Callable[[Tuning], Timed], precision: str) -> Iterator[Trial]:
     """Tries the plain step, then `usual`, then switching each of its speed-ups in the best so far.
 
     The last trial that `is_kept` is the one to use. A wrong loss or gradient is never kept.
@@ -56,7 +54,7 @@ def search(
         rounds = [(best_step.step_alone(), step.step_alone()) for _ in range(_ROUNDS)]
         before, seconds = map(statistics.median, zip(*rounds, strict=True))
         # Every process must go on from the same best, or their programs would differ.
-        before, seconds, errors = peers.from_leader("trial", (before, seconds, errors))
+        before, seconds, errors = job.from_leader("trial", (before, seconds, errors))
         is_right = bool(np.less_equal(errors, _TOLERANCES[precision]).all())  # Not for a NaN.
         is_kept = is_right and before / seconds >= (_WORTH_A_CHANGE if name else 1)
         if is_kept:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,36 +14,32 @@ import optax
 
 from input_pipeline.images.colors import Colors
 from input_pipeline.manifest import Manifest
-from rn50 import files, job
-from rn50.cluster.startup import connection, environment, runtime
-from rn50.cluster.startup import devices as device_choice
-from rn50.cluster.supervision.peers import Peers
-from rn50.config import Config
-from rn50.data import datasets
-from rn50.data.deadlines import with_deadlines
-from rn50.data.host_batches import HostBatches
-from rn50.data.training_data import Dataset, colors_of
+from rn50 import files
+from rn50.config import Config, tuning
+from rn50.data import locating
+from rn50.data.batches import PrefetchBuffer, StreamedBatches, center_crop
+from rn50.data.dataset import Dataset
 from rn50.errors import InputError
-from rn50.inference import network, scored_images, totals
+from rn50.inference import scored_images
+from rn50.inference.predict import device_batch_size
+from rn50.loop.compiling import MappedStep, Precompiler
+from rn50.models.classifier import Classifier
+from rn50.models.spec import ModelSpec, Tree
+from rn50.outputs import Output
 from rn50.parallel.layout import Layout
 from rn50.parallel.replicas import Replicas
-from rn50.parallel.state import Batch
-from rn50.reporting.records import EvalRecord
-from rn50.storage.outputs import Output
-from rn50.training import eval_step
+from rn50.parallel.state import DeviceBatch
+from rn50.reporting import console
+from rn50.resolve import require_same_setup
+from rn50.runs.metrics import EvalRecord
+from rn50.startup import connection, environment, runtime
+from rn50.startup.devices import Devices, choose
+from rn50.supervision import job
+from rn50.training import evaluation
 from rn50.weights import classes, trained
 from rn50.weights.trained import Weights
 
 _log = logging.getLogger(__name__)
-
-
-class Wishes(NamedTuple):
-    """What an evaluation does beyond its totals."""
-
-    each_image: bool = False
-    limit_classes: bool = False  # Only the data's classes can be predicted.
-    output: Output | None = None  # A file that the caller will write. A label file is refused.
-    split: str | None = None
 
 
 class Result(NamedTuple):
@@ -60,77 +57,57 @@ class Result(NamedTuple):
     root: Path
     data: Manifest
     colors: Colors
-    each_image: dict[str, np.ndarray]  # If it was wished for. See `eval_step.sums_for`.
+    each_image: dict[str, np.ndarray]  # If it was asked for. See `evaluation.sums_for`.
 
 
 def evaluate(
-    weights_name: str,
     config: Config,
-    peers: Peers,
-    overridden: Collection[str] = (),
-    wishes: Wishes | None = None,
+    spec: ModelSpec,
+    weights: Weights,
+    wanted_split: str | None = None,
+    limit_classes: bool = False,
+    each_image: bool = False,
+    output: Output | None = None,
 ) -> Result:
-    """Evaluates what `--weights` names on the config's data. Every process must call it.
+    """Evaluates resolved weights on the config's data. Every process must call it.
 
-    The weights bring their network and preprocessing, except for the `overridden` keys.
+    With `limit_classes`, only the data's classes can be predicted. `output` is a file that the
+    caller will write, which must not be a table of the data's.
     """
-    wishes = wishes or Wishes()
-    kept = {*overridden, *["data.multi_label"] * config.data.multi_label}
-    weights = network.load_weights(weights_name, config, peers, kept)
     trained.require_head(weights)
-    source = scored_images.locate(config.data, wishes.split, weights)
-    job.require_same_setup(config, peers)
-    devices = device_choice.choose(config, peers)
-    manifest = datasets.scan(source, peers)
-    if wishes.output:
-        wishes.output.require_apart_from(manifest.tables, "the data's labels")
-    split, left_out, note = scored_images.choose(source, manifest, wishes.split, weights, peers)
-    datasets.show_notes(filter(None, [*manifest.notes, note]), peers)
+    source = scored_images.locate(config.data, wanted_split, weights)
+    require_same_setup(config)
+    devices = choose(config)
+    manifest = locating.scan(source)
+    if output:
+        output.require_apart_from(manifest.tables, "the data's labels")
+    split, left_out, note = scored_images.choose(source, manifest, wanted_split, weights)
+    for said in filter(None, [*manifest.notes, note]):
+        _log.info(said)
     facts = {"The data": manifest.fingerprint(), "The number of images": len(split)}
-    peers.require_same(facts | {"The number of devices": devices.count})
+    job.require_same(facts | {"The number of devices": devices.count})
+
     places, matching = classes.match_for_scoring(
         manifest.classes, weights.classes, weights._has_names
     )
-    if matching and peers.is_leader:
-        _log.warning(matching)
+    if matching:
+        console.warn_once(matching)
     manifest = _relabelled(dataclasses.replace(manifest, validation=split), places, weights)
     allowed = None
-    if wishes.limit_classes:
+    if limit_classes:
         allowed = np.isin(np.arange(len(weights.classes)), [p for p in places if p is not None])
         _log.info(f"Only the data's {allowed.sum():,} classes are predicted, of {len(allowed):,}.")
-    count = devices.count * peers.count
     with environment.jax_on_the_side():
-        recipe = network.recipe_for(
-            weights, config, len(split), devices.platform, devices.precision, count
-        )
-    recipe = dataclasses.replace(recipe, label_sets=manifest.label_sets)
-    slots = Layout(recipe.config.batch_size, 1, peers.count, devices.count).slots(peers.process)
-    batches = HostBatches(Dataset(recipe.config, manifest), slots, devices.cores)
-
-    size = optax.tree.size(weights.variables["params"])
-    local_devices, _ = connection.connect(devices, config.network, size, peers)
-    replicas = Replicas(weights.variables, local_devices)
-    sums_for = functools.partial(eval_step.sums_for, each_image=wishes.each_image, allowed=allowed)
-    step = replicas.reading(lambda variables, batch: [sums_for(recipe, variables, batch)])
-    packed = replicas.put(weights.variables if peers.is_leader else None)
-
-    def shown() -> Iterator[Batch]:
-        total = math.ceil(len(split) / recipe.config.batch_size)
-        on_devices = with_deadlines(
-            replicas.prefetch(batches.evaluation()), "evaluating", peers, set()
-        )
-        with datasets.showing_progress(None, peers) as progress:
-            for done, (batch, is_new) in enumerate(on_devices, 1):
-                if is_new and runtime.may_compile_apart(devices, peers.count):
-                    runtime.compile_together(step, (packed, batch), peers)
-                yield batch
-                progress("Evaluating", done, total)
-
-    sums = totals.add_up(functools.partial(step, packed), shown())
-    for bad in batches.bad_images():
-        _log.warning(f"Not counting {bad.name}: {bad.reason}.")
-    record, by_class = totals.to_record(weights.step, sums), totals.ByClass.of(sums[0])
-    each = totals.each_image(sums[0]) if wishes.each_image else {}
+        chosen = tuning.choose(config.model.tuning, devices.platform)
+        classifier = Classifier(spec, devices.precision, chosen, manifest.label_sets)
+        trained.require_usable(weights, classifier.variable_shapes(), config.model.title)
+    sums_for = functools.partial(
+        evaluation.sums_for, classifier, config.metrics, each_image=each_image, allowed=allowed
+    )
+    sums = _add_up(sums_for, weights.variables, config, manifest, devices)
+    record = EvalRecord.of(weights.step, evaluation.scores_of(sums))
+    by_class = evaluation.ByClass.of(sums[0])
+    each = evaluation.each_image(sums[0]) if each_image else {}
     return Result(
         record,
         _rows(by_class, sums[0], weights.classes),
@@ -140,12 +117,52 @@ def evaluate(
         weights.origin,
         source.root,
         manifest,
-        colors_of(config.data),
+        center_crop(spec.preprocessing).colors,
         {name: values[: len(split)] for name, values in each.items()},
     )
 
 
-def _rows(by_class: totals.ByClass, sums: totals.Totals, names: Sequence[str]) -> list[files.Json]:
+def _add_up(
+    sums_for: Callable[[Tree, DeviceBatch], evaluation.Sums],
+    variables: Tree,
+    config: Config,
+    manifest: Manifest,
+    devices: Devices,
+) -> list[evaluation.Totals]:
+    """Starts JAX, and adds up the validation split in batches that suit the devices."""
+    count, most = (
+        len(manifest.validation),
+        device_batch_size(devices.platform, config.device_batch_limit),
+    )
+    batch_size = devices.total * min(most, math.ceil(count / devices.total))
+    layout = Layout(batch_size, 1, devices.processes, devices.count)
+    batches = StreamedBatches(config, Dataset(manifest), layout, devices.cores)
+    local_devices, _ = connection.connect(
+        devices, config.network, optax.tree.size(variables["params"])
+    )
+    replicas = Replicas(variables, local_devices)
+    step = MappedStep(
+        lambda own, batch: [sums_for(own, batch)],
+        *(replicas, batches.blank, Precompiler()),
+        updates=False,
+        together=runtime.may_compile_apart(devices),
+    )
+    packed, done = replicas.put(variables if job.is_leader() else None), itertools.count(1)
+
+    def sums_of(batch: DeviceBatch) -> list[evaluation.Sums]:
+        progress("Evaluating", next(done), math.ceil(count / batch_size))
+        return list(step(packed, batch))
+
+    with console.showing_progress(None) as progress:
+        sums = evaluation.add_up(sums_of, PrefetchBuffer(batches.evaluation(), replicas))
+    for bad in batches.bad_images():
+        _log.warning(f"Not counting {bad.name}: {bad.reason}.")
+    return sums
+
+
+def _rows(
+    by_class: evaluation.ByClass, sums: evaluation.Totals, names: Sequence[str]
+) -> list[files.Json]:
     columns = by_class.scores()
     if by_class.average_precision is None:
         columns = {n: sums[n] / np.maximum(by_class.images, 1) for n in ("top1", "top5")} | columns

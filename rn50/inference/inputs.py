@@ -17,10 +17,10 @@ from input_pipeline.formats import folders
 from input_pipeline.images.crops import CenterCrop
 from input_pipeline.images.pictures import Pixels
 from input_pipeline.listing import Scan
+from input_pipeline.loading import loaders
 from input_pipeline.manifest import Split
 from rn50 import text
-from rn50.cluster.hardware import host
-from rn50.data import datasets
+from rn50.cluster import host
 from rn50.errors import InputError
 from rn50.paths import refuse_url
 
@@ -56,7 +56,6 @@ def name_of(image: Given, number: int) -> str:
 
 def cropped(images: Sequence[Given], crop: CenterCrop) -> Iterator[Pixels | str]:
     """Each image's crop, or why it cannot be read, in order. Threads work a bounded way ahead."""
-    from input_pipeline.loading import loaders  # It imports TensorFlow.
 
     paths = [os.path.abspath(i).lstrip("/") if isinstance(i, str) else "" for i in images]
     split = Split.of_files(Path("/"), paths, 0)
@@ -77,7 +76,7 @@ def cropped(images: Sequence[Given], crop: CenterCrop) -> Iterator[Pixels | str]
         ]
 
     ahead: collections.deque[Future[list[Pixels | str]]] = collections.deque()
-    with datasets.as_input_errors(), ThreadPoolExecutor(loader.threads) as pool:
+    with ThreadPoolExecutor(loader.threads) as pool:
         for start in range(0, len(images), _CHUNK_SIZE):
             ahead.append(pool.submit(load, start))
             if len(ahead) > loader.threads:
@@ -91,7 +90,7 @@ def _files(path: str) -> list[str]:
     refuse_url(path)
     if not os.path.isdir(path):
         return [path]
-    with datasets.as_input_errors(), naming_unreadable_files():
+    with naming_unreadable_files():
         inside = folders.images_below(Path(path), scan := Scan(names.VALIDATION))
     if not inside:
         suffixes = " ".join(names.IMAGE_SUFFIXES)

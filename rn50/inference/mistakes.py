@@ -11,16 +11,15 @@ import scipy.special
 from PIL import Image
 
 from input_pipeline.errors import BadImageError
-from input_pipeline.images import pictures
-from input_pipeline.images.colors import Colors
+from input_pipeline.images import decoding
 from input_pipeline.labels import multi_label
 from input_pipeline.loading import reading
 from rn50 import files
-from rn50.data.datasets import as_input_errors
 from rn50.inference.evaluate import Result
-from rn50.reporting import html, reporter
-from rn50.reporting.records import has_top5
-from rn50.storage.outputs import Output
+from rn50.outputs import Output
+from rn50.reporting import html
+from rn50.runs import metrics
+from rn50.runs.metrics import has_top5
 from rn50.weights import classes
 
 _MATRIX_CLASSES = 25  # Beyond this, the page lists the most confused pairs.
@@ -83,10 +82,9 @@ def write_page(output: Output, result: Result) -> None:
     wrong = sorted((one for one in images if one.wrongness), key=lambda one: -one.wrongness)
     shown = wrong[:_THUMBNAILS]
     split = manifest.validation.take(np.array([one.example for one in shown], np.int64))
-    with as_input_errors():
-        thumbnails = [
-            _thumbnail(c, result.colors) for c in reading.read(split, np.arange(len(split)))
-        ]
+    contents = reading.read(split, np.arange(len(split)))
+    decoded = dict(decoding.whole(contents, True, result.colors, with_tensorflow=False))
+    thumbnails = [_thumbnail(decoded[number]) for number in range(len(split))]
     pairs = collections.Counter(
         (one.own[0], best) for one in images if not manifest.label_sets for best in one.predicted
     )
@@ -96,7 +94,7 @@ def write_page(output: Output, result: Result) -> None:
         "mistakes.html",
         format_version=files.FORMAT_VERSIONS[files.MISTAKES],
         result=result,
-        summary=reporter.describe(result.record, len(manifest.classes)),
+        summary=metrics.describe(result.record, len(manifest.classes)),
         has_top5=has_top5(len(manifest.classes)),
         words=list(map(classes.readable, manifest.classes)),
         sizes=manifest.class_counts(
@@ -111,13 +109,11 @@ def write_page(output: Output, result: Result) -> None:
     output.write(page)
 
 
-def _thumbnail(content: bytes | BadImageError, colors: Colors) -> str:
-    """The whole image, small and upright, as a data URL. It is empty if the file has gone bad."""
-    try:
-        picture = pictures.look(content, upright=True)
-        image = Image.fromarray(pictures.decode(picture.content, True, colors))
-    except BadImageError:
+def _thumbnail(pixels: np.ndarray | BadImageError) -> str:
+    """The whole image, small, as a data URL. It is empty if the file has gone bad."""
+    if isinstance(pixels, BadImageError):
         return ""
+    image = Image.fromarray(pixels)
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.save(file := io.BytesIO(), "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

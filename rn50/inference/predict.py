@@ -1,15 +1,32 @@
-"""The likeliest classes of images."""
+"""The likeliest classes of images and their features, from one compiled forward pass."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import dataclasses
+import functools
+import io
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from rn50 import files
+from rn50.config import tuning
+from rn50.data.batches import center_crop
+from rn50.errors import InputError
 from rn50.inference import inputs
-from rn50.inference.forward_pass import ForwardPass
+from rn50.models.classifier import Classifier
+from rn50.models.spec import HEAD, ModelSpec, Tree
 from rn50.weights import classes, trained
 from rn50.weights.trained import Weights
+
+_WORTH_BATCHING = 4  # Whole batches. Fewer images go singly, so few shapes are ever compiled.
+_KEPT_MODELS = 8
+_kept: dict[object, "ForwardPass"] = {}
 
 
 class Guess(NamedTuple):
@@ -28,6 +45,74 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
+class ImageResult(NamedTuple):
+    """What the model made of one image. An unreadable one has only an `error`."""
+
+    path: str
+    logits: np.ndarray | None = None
+    features: np.ndarray | None = None  # The input of the layer called `head`, if there is one.
+    error: str | None = None
+
+
+class ForwardPass:
+    """A spec's model on JAX's default device, for any weights of the same shapes as those given."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, precision: str = "float32", most: int | None = None
+    ) -> None:
+        platform, self.spec = jax.default_backend(), spec
+        # A bare backbone gets a head of zeros for one class, so that it can run.
+        with_head = dataclasses.replace(spec, classes=spec.classes or ("",))
+        classifier = Classifier(
+            with_head, precision, tuning.choose(spec.architecture.tuning, platform)
+        )
+        shapes, self._head = classifier.variable_shapes(), {}
+        if not spec.classes:
+            head = shapes["params"].pop(HEAD)
+            self._head = {
+                HEAD: {name: np.zeros(own.shape, own.dtype) for name, own in head.items()}
+            }
+        trained.require_usable(weights, shapes, spec.architecture.title)
+        self._batch_size = device_batch_size(platform, most)
+        self.compiled = jax.jit(functools.partial(_logits_and_features, classifier))
+
+    @classmethod
+    def kept_for(cls, weights: Weights) -> "ForwardPass":
+        """The pass for those weights, as an earlier call compiled it."""
+        leaves, structure = jax.tree.flatten(weights.variables)
+        shapes = structure, tuple(leaf.shape for leaf in leaves), len(weights.classes)
+        # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.
+        upright = weights.settings | {"data.exif_orientation": True}
+        spec = trained.spec_of(dataclasses.replace(weights, settings=upright), weights._config)
+        key = json.dumps(upright), shapes, spec.architecture.module, spec.test_time
+        if key not in _kept:
+            _kept[key] = cls(spec, weights)
+            if len(_kept) > _KEPT_MODELS:
+                del _kept[next(iter(_kept))]
+        return _kept[key]
+
+    def outputs(self, weights: Weights, images: Sequence[inputs.Given]) -> Iterator[ImageResult]:
+        """Each image's output, in order."""
+        whole, crop = self._batch_size, center_crop(self.spec.preprocessing)
+        size = whole if len(images) >= _WORTH_BATCHING * whole else 1
+        params = {**weights.variables["params"], **self._head}
+        variables = jax.device_put(weights.variables | {"params": params})
+        crops = enumerate(inputs.cropped(images, crop))
+        while batch := list(itertools.islice(crops, size)):
+            pixels = np.zeros((size, crop.size, crop.size, 3), np.uint8)
+            for row, (_, found) in enumerate(batch):
+                pixels[row] = 0 if isinstance(found, str) else found
+            logits, features = jax.device_get(self.compiled(variables, pixels))
+            for row, (number, found) in enumerate(batch):
+                path = inputs.name_of(images[number], number)
+                if isinstance(found, str):
+                    yield ImageResult(path, error=found)
+                else:
+                    yield ImageResult(
+                        path, logits[row], None if features is None else features[row]
+                    )
+
+
 def predictions(
     forward: ForwardPass, weights: Weights, images: Sequence[inputs.Given], top: int
 ) -> Iterator[Prediction]:
@@ -36,7 +121,7 @@ def predictions(
     Their probabilities add up to 1 over all classes, or under `data.multi_label` are independent.
     """
     trained.require_head(weights)
-    activation = scipy.special.expit if forward.config.data.multi_label else scipy.special.softmax
+    activation = scipy.special.expit if forward.spec.multi_label else scipy.special.softmax
     for path, logits, _, error in forward.outputs(weights, images):
         if logits is None:
             yield Prediction(path, (), error)
@@ -44,3 +129,53 @@ def predictions(
         places = np.argsort(-logits, kind="stable")[:top]
         found, chances = [weights.classes[n] for n in places], activation(logits)[places].tolist()
         yield Prediction(path, tuple(map(Guess, found, map(classes.readable, found), chances)))
+
+
+def embeddings(
+    forward: ForwardPass, weights: Weights, images: Sequence[inputs.Given]
+) -> Iterator[ImageResult]:
+    """Yields each image's output with only its `features`, or its `error`, in order."""
+    for output in forward.outputs(weights, images):
+        if output.features is None and not output.error:
+            raise InputError(
+                f"{weights.origin} has no layer called {HEAD} that is called once, so nothing says "
+                f"where its features end. Train it with its last layer named {HEAD}."
+            )
+        yield output._replace(logits=None)
+
+
+def embeddings_file(found: Sequence[ImageResult]) -> bytes:
+    """An `.npz` file of their `paths` and `features`, which loads without pickle."""
+    np.savez(
+        file := io.BytesIO(),
+        paths=np.array([output.path for output in found]),
+        features=np.array([output.features for output in found]),
+        format_version=files.FORMAT_VERSIONS[files.EMBEDDINGS],
+    )
+    return file.getvalue()
+
+
+def device_batch_size(platform: str, limit: int | None) -> int:
+    """How many images a device takes at once when nothing is trained."""
+    return min(16 if platform == "cpu" else 256, limit or 256)
+
+
+def _logits_and_features(
+    classifier: Classifier, variables: Tree, pixels: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """Where an image has several views, its features are the mean of theirs."""
+    views, seen = [], []
+
+    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if context.method_name == "__call__" and not context.module.path:
+            views.append(context)
+        elif context.method_name == "__call__" and context.module.path == (HEAD,) and args:
+            seen.append(args[0])
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(note):
+        logits = classifier.logits(variables, pixels)
+    is_of_images = all(isinstance(x, jax.Array) and len(x) == len(pixels) for x in seen)
+    if len(seen) != len(views) or not is_of_images:
+        return logits, None
+    return logits, jnp.mean(jnp.stack(seen), 0, jnp.float32).reshape(len(pixels), -1)

@@ -11,11 +11,11 @@ from input_pipeline.indexing import splitting
 from input_pipeline.indexing.sources import Source
 from input_pipeline.manifest import Manifest, Split
 from input_pipeline.names import TEST, TRAIN
-from rn50.cluster.supervision.peers import Peers
 from rn50.config import DataConfig
-from rn50.data import datasets, manifests
+from rn50.data import locating, manifests
 from rn50.errors import InputError
-from rn50.storage.run_manifest import RunManifest
+from rn50.reporting import console
+from rn50.runs.manifest import RunManifest
 from rn50.weights.trained import Weights
 
 
@@ -29,29 +29,28 @@ class Scored(NamedTuple):
 
 def locate(data: DataConfig, wanted: str | None, weights: Weights) -> Source:
     """The data, read so that the test split takes the validation's place if it is `wanted`."""
-    source = datasets.locate_files(data)
+    source = locating.locate_files(data)
     on_test = dataclasses.replace(data, validation_split=TEST)
     for key in ("validation_path", "validation_labels"):
         if names.role_of(Path(getattr(data, key) or "").name):
             setattr(on_test, key, None)
     if wanted == TEST:
         is_given_alone = names.is_test(Path(data.path).name) and not source.validation
-        return source if is_given_alone else datasets.locate_files(on_test)
-    if not wanted and weights._of_run("data.validation_split") == TEST and not source.validation:
+        return source if is_given_alone else locating.locate_files(on_test)
+    runs_own = weights._run and weights._run.settings.get("data.validation_split")
+    if not wanted and runs_own == TEST and not source.validation:
         # Read in the usual way, the run's own data would be its training images alone.
-        return found if (found := datasets.locate_files(on_test)).validation else source
+        return found if (found := locating.locate_files(on_test)).validation else source
     return source
 
 
-def choose(
-    source: Source, listed: Manifest, wanted: str | None, weights: Weights, peers: Peers
-) -> Scored:
+def choose(source: Source, listed: Manifest, wanted: str | None, weights: Weights) -> Scored:
     """The `wanted` split. By default that is the validation split, or all of a lone one."""
     is_lone = not len(listed.validation)
     if wanted == TRAIN and (source.is_only_validation or not len(listed.train)):
         raise InputError(f"{source.typed[0]} has no training split. Leave out --split.")
     split = listed.train if is_lone or wanted == TRAIN else listed.validation
-    is_trained = _are_trained(source, listed, wanted == TRAIN, weights, peers)
+    is_trained = _are_trained(source, listed, wanted == TRAIN, weights)
     if is_trained is None:
         is_training = wanted == TRAIN or (is_lone and not source.is_only_validation)
         unknown = f"The weights do not say what they were trained on, so all {len(split):,} count."
@@ -74,13 +73,13 @@ def choose(
 
 
 def _are_trained(
-    source: Source, listed: Manifest, of_training: bool, weights: Weights, peers: Peers
+    source: Source, listed: Manifest, of_training: bool, weights: Weights
 ) -> np.ndarray | None:
     """For each image of the split to score, whether the weights know it or its subject."""
-    if not (seen := manifests.seen_by(weights, peers, source, listed, may_leak=of_training)):
+    if not (seen := manifests.seen_by(weights, source, listed, may_leak=of_training)):
         return None
     is_first = of_training or not len(listed.validation)
-    kept = RunManifest.read(weights._path) if is_first and weights._run and weights._path else None
+    kept = RunManifest.read(weights._run.store) if is_first and weights._run else None
     own = kept if kept and kept.listing == listed.fingerprint() else None
     if not len(seen.trained):  # They are of ImageNet, whose images have no digests.
         if not is_first or not listed.is_imagenet:
@@ -88,8 +87,8 @@ def _are_trained(
         return _are_in(listed.train, own.manifest.train if own else listed.train)
     if not is_first and not listed.validation.subjects.any():
         listed = dataclasses.replace(listed, train=listed.train.take(np.arange(0)))
-    listed = manifests.with_digests(listed, peers)
-    with datasets.showing_progress("indexing", peers):
+    listed = manifests.with_digests(listed)
+    with console.showing_progress("indexing"):
         is_trained = splitting.pasts_of(listed, seen) == splitting.TRAINED
     if own and own.roots[-1] == source.root:  # Also if they were edited.
         is_trained[: len(listed.train)] |= _are_in(listed.train, own.manifest.train)

@@ -1,1 +1,4 @@
-"""Networks and layers. They know nothing of hosts, files, configs or groups."""
+"""Models. They know nothing of hosts, files or groups.
+
+A family is one module. `spec.Family` says what it has, and `config.sections.FAMILIES` lists it.
+"""

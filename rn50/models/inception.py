@@ -1,13 +1,19 @@
 """Inception-ResNet-v2 (Szegedy et al., 2016), with the layers of its TensorFlow release."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from rn50.models.layers import ConvNorm, Network
+from rn50.config.tuning import Tuning
+from rn50.errors import InputError
+from rn50.models.layers import BundledModel, ConvNorm, shared_options
+from rn50.models.spec import ModelSpec
+
+TORCH = None  # Its weights are exported under Flax's names.
+_LEAST_SIZE = 75
 
 
 class _Conv(NamedTuple):
@@ -88,10 +94,8 @@ class Branches(nn.Module):
         return x + self.scale * nn.Dense(x.shape[-1], dtype=x.dtype, name="join")(y)
 
 
-class InceptionResNetV2(Network):
-    """Inception-ResNet-v2, for images of `LEAST_SIZE` pixels or more."""
-
-    LEAST_SIZE: ClassVar[int] = 75
+class InceptionResNetV2(BundledModel):
+    """Inception-ResNet-v2."""
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
@@ -105,3 +109,14 @@ class InceptionResNetV2(Network):
                 x = nn.relu(x) if scale < 1 else x  # The very last has none.
         x = layer(1536, 1, name="top")(x).mean((1, 2), dtype=jnp.float32)
         return self.classify(nn.Dropout(0.2, deterministic=not train)(x))
+
+
+def build(spec: ModelSpec, tuning: Tuning) -> nn.Module:
+    """The spec's model. Raises `InputError` for an image size that leaves it no pixels."""
+    for key, size in spec.preprocessing.sizes.items():
+        if size < _LEAST_SIZE:
+            raise InputError(
+                f"{key}={size} is too small for {spec.architecture.name}. "
+                f"Use {_LEAST_SIZE} or more; it is meant for 299."
+            )
+    return InceptionResNetV2(**shared_options(spec, tuning))

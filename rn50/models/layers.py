@@ -1,4 +1,4 @@
-"""The one layer of the networks. Weights are float32, and it computes in the type of its input."""
+"""The one layer of the models. Weights are float32, and it computes in the type of its input."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from jax import Array, lax
 from rn50.config.tuning import PLAIN, Tuning
 from rn50.models.kernels import norm, on_cpu, pooling
 from rn50.models.kernels.convolution import convolve
+from rn50.models.spec import HEAD, ModelSpec
 
 _LEAST_BLURRED_CHANNELS = 16  # As in FFCV, the image itself is not blurred.
 
@@ -25,7 +26,7 @@ class NormPool(NamedTuple):
 
 
 class Initializers(NamedTuple):
-    """How a network's weights start. The fields are the config's `model.*_init`."""
+    """How a model's weights start. The fields are the config's `model.*_init`."""
 
     weight: str = "fan_out"
     norm_scale: str = "ones"
@@ -153,8 +154,8 @@ _with_tied_gradients.defvjp(
 )
 
 
-class Network(nn.Module, kw_only=True):
-    """The base of the bundled networks: normalised NHWC images to float32 logits.
+class BundledModel(nn.Module, kw_only=True):
+    """The base of the bundled models: normalised NHWC images to float32 logits.
 
     It computes in the type of the images.
     """
@@ -169,7 +170,7 @@ class Network(nn.Module, kw_only=True):
 
     @nn.nowrap
     def layer(self, train: bool) -> Callable[..., ConvNorm]:
-        """`ConvNorm`, with this network's settings filled in."""
+        """`ConvNorm`, with this model's settings filled in."""
         return functools.partial(
             ConvNorm,
             blur=self.blur_pool,
@@ -184,4 +185,17 @@ class Network(nn.Module, kw_only=True):
     @nn.nowrap
     def classify(self, features: Array) -> Array:
         """The logits for those features, from the layer called `head`."""
-        return nn.Dense(self.classes, **self.initializers.head(self.classes), name="head")(features)
+        return nn.Dense(self.classes, **self.initializers.head(self.classes), name=HEAD)(features)
+
+
+def shared_options(spec: ModelSpec, tuning: Tuning) -> dict[str, Any]:
+    """The fields of `BundledModel` for that spec."""
+    own = spec.architecture
+    return {
+        "classes": len(spec.classes),
+        "norm_momentum": own.norm_momentum,
+        "blur_pool": own.blur_pool,
+        "frozen": functools.partial(ModelSpec.is_frozen, spec),
+        "initializers": Initializers(own.weight_init, own.norm_scale_init, own.head_bias_init),
+        "tuning": tuning,
+    }

@@ -1,6 +1,7 @@
-"""ResNet v1.5 (He et al., 2015, with the stride on the 3x3 convolution)."""
+"""ResNet v1.5 (He et al., 2015, with the stride on the 3x3 convolution), and its weights' names."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rn50.config import ModelConfig
+from rn50.config.tuning import Tuning
 from rn50.models.kernels import pooling
-from rn50.models.layers import ConvNorm, Network
+from rn50.models.layers import BundledModel, ConvNorm, shared_options
+from rn50.models.spec import HEAD, ModelSpec, TorchNames
 
 
 class Architecture(NamedTuple):
@@ -95,7 +99,7 @@ class Block(nn.Module):
         return last(y, shortcut=x)
 
 
-class ResNet(Network):
+class ResNet(BundledModel):
     """A ResNet v1.5 of that architecture, with torchvision's layers and padding."""
 
     architecture: Architecture
@@ -138,3 +142,88 @@ class ResNet(Network):
                 )(x)
 
         return self.classify(x.mean((1, 2), dtype=jnp.float32))
+
+
+def build(spec: ModelSpec, tuning: Tuning) -> nn.Module:
+    """The spec's ResNet."""
+    own = spec.architecture
+    options = own.zero_init_residual, own.blur_max_pool, own.stochastic_depth
+    return ResNet(ARCHITECTURES[own.name], *options, **shared_options(spec, tuning))
+
+
+class _TorchNames:
+    """A ResNet's `spec.TorchNames`. torchvision's are the standard, and timm's for a ResNet-D."""
+
+    models: Sequence[str] = tuple(n for n, own in ARCHITECTURES.items() if not own.small_images)
+    head = "fc"
+
+    _FIRST_BLOCK = re.compile(r"(.*\.|)(layer1|4)\.0\.conv1\.weight")
+    _SEQUENTIAL = (("0", "conv1"), ("1", "bn1"), *((str(3 + n), f"layer{n}") for n in range(1, 5)))
+    _TRANSFORMERS = re.compile(
+        r"(?:resnet\.)?"
+        r"(?:embedder\.embedder|encoder\.stages\.(\d+)\.layers\.(\d+)\.(?:layer\.(\d+)|shortcut))"
+        r"\.(convolution|normalization)\.(\w+)"
+    )
+    _DEEP_STEM = (("conv1.0", "conv1.1"), ("conv1.3", "conv1.4"), ("conv1.6", "bn1"))
+
+    def has(self, architecture: ModelConfig) -> bool:
+        is_blurred = architecture.blur_pool or architecture.blur_max_pool
+        return architecture.name in self.models and not is_blurred
+
+    def prefixes(self, names: Iterable[str]) -> set[str]:
+        return {found[1] for name in names if (found := self._FIRST_BLOCK.fullmatch(name))}
+
+    def standard(self, name: str) -> str:
+        if not (found := self._TRANSFORMERS.fullmatch(name)):
+            first, dot, rest = re.sub(r"^classifier\.1\.", "fc.", name).partition(".")
+            return dict(self._SEQUENTIAL).get(first, first) + dot + rest
+        stage, block, number, kind, leaf = found.groups()
+        is_conv = kind == "convolution"
+        part = f"{'conv' if is_conv else 'bn'}{int(number or 0) + 1}"
+        if stage is None:
+            return f"{part}.{leaf}"
+        part = part if number else f"downsample.{0 if is_conv else 1}"
+        return f"layer{int(stage) + 1}.{block}.{part}.{leaf}"
+
+    def identify(self, names: Collection[str]) -> str:
+        def distance(model: str) -> int:
+            blocks, bottleneck, *_ = ARCHITECTURES[model]
+            convolutions = {
+                f"layer{stage}.{block}.conv{number + 1}.weight"
+                for stage, count in enumerate(blocks, 1)
+                for block in range(count)
+                for number in range(3 if bottleneck else 2)
+            }
+            return len(convolutions ^ {name for name in names if ".conv" in name})
+
+        is_d = "conv1.0.weight" in names
+        return min((m for m in self.models if ARCHITECTURES[m].is_d == is_d), key=distance)
+
+    def of_path(self, model: str, path: tuple[str, ...]) -> str:
+        """In a ResNet-D, timm numbers the stem's layers, and a shortcut's after its pool."""
+        _, layer, *inner, leaf = path
+        is_conv, is_d = leaf == "kernel", ARCHITECTURES[model].is_d
+        if layer == HEAD:
+            module = self.head
+        elif layer == "stem":
+            pair = self._DEEP_STEM[int(inner[0][-1]) - 1] if is_d else ("conv1", "bn1")
+            module = pair[not is_conv]
+        else:
+            stage, block = map(int, re.findall(r"\d+", layer))
+            part = f"downsample.{is_d + (not is_conv)}"
+            if inner != ["shortcut"]:
+                part = inner[0] if is_conv else inner[0].replace("conv", "bn")
+            module = f"layer{stage}.{block - 1}.{part}"
+        leaves = {"bias": "bias", "mean": "running_mean", "var": "running_var"}
+        return f"{module}.{leaves.get(leaf, 'weight')}"
+
+    def constructor(self, model: str, classes: int) -> str:
+        if ARCHITECTURES[model].is_d:
+            return f"timm.create_model({model!r}, num_classes={classes})"
+        return f"torchvision.models.{model}(num_classes={classes})"
+
+    def pretrained(self, model: str) -> str:
+        return f"hf:timm/{model}.{'ra2' if ARCHITECTURES[model].is_d else 'a1'}_in1k"
+
+
+TORCH: TorchNames = _TorchNames()

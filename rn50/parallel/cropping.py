@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rn50.parallel.state import Batch, Tree
+from rn50.models.spec import Tree
+from rn50.parallel.state import DeviceBatch
 
 _AXES_FROM_THE_MICROBATCHES = 3  # Microbatches, groups and images.
 
@@ -61,7 +62,7 @@ class Uncropped:
 
 
 @jax.jit
-def cropped(batch: Uncropped) -> Batch:
+def cropped(batch: Uncropped) -> DeviceBatch:
     """The batch, with each box resized to `size`."""
 
     def over(axes: int, *arrays: Array) -> Array:
@@ -77,9 +78,9 @@ def cropped(batch: Uncropped) -> Batch:
         return jax.vmap(inner)(*arrays)
 
     images = over(batch.labels.ndim, batch.squares, batch.boxes, batch.flips)
-    return Batch(images, batch.labels, batch.ids)
+    return DeviceBatch(images, batch.labels, batch.ids)
 
 
-def as_batch(placed: Uncropped | tuple[Array, ...]) -> Batch:
+def as_batch(placed: Uncropped | tuple[Array, ...]) -> DeviceBatch:
     """What the step takes, from a host's batch of either kind that is already on the devices."""
-    return cropped(placed) if isinstance(placed, Uncropped) else Batch(*placed)
+    return cropped(placed) if isinstance(placed, Uncropped) else DeviceBatch(*placed)

@@ -9,7 +9,7 @@ from flax import traverse_util
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from rn50.parallel.state import Tree
+from rn50.models.spec import Tree
 
 AXIS = "devices"
 

@@ -6,7 +6,7 @@ the boundary as one flat buffer for each type, and is a named tree again on the 
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,16 +16,17 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rn50.models.spec import Tree
 from rn50.parallel.cropping import Uncropped, as_batch, cropped
 from rn50.parallel.reduction import AXIS
-from rn50.parallel.state import Batch, TrainState, Tree
+from rn50.parallel.state import DeviceBatch, TrainState
 
 Packed = dict[str, Any]  # A flat buffer for each type.
 _State = TypeVar("_State")
-Update = Callable[[_State, Batch], tuple[_State, Tree]]
-HostBatch = tuple[np.ndarray, ...] | Uncropped | Batch  # The tuple has the fields of a `Batch`.
-
-BATCHES_IN_FLIGHT = 2
+Update = Callable[[_State, DeviceBatch], tuple[_State, Tree]]
+HostBatch = (
+    tuple[np.ndarray, ...] | Uncropped | DeviceBatch
+)  # The tuple has the fields of a `DeviceBatch`.
 
 
 class Packing:
@@ -59,7 +60,7 @@ class Packing:
     def around(self, step: Update[TrainState]) -> Update[Packed]:
         """The same step, taking and returning buffers."""
 
-        def train_step(packed: Packed, batch: Batch) -> tuple[Packed, Tree]:
+        def train_step(packed: Packed, batch: DeviceBatch) -> tuple[Packed, Tree]:
             state, outputs = step(self.unpack(packed), batch)
             return self.pack(state, jnp), outputs
 
@@ -81,10 +82,12 @@ class Replicas:
         packed_step = self._packing.around(step)
         return jax.pmap(packed_step, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
 
-    def reading(self, step: Callable[[TrainState, Batch], Tree]) -> Callable[[Packed, Batch], Tree]:
+    def reading(
+        self, step: Callable[[TrainState, DeviceBatch], Tree]
+    ) -> Callable[[Packed, DeviceBatch], Tree]:
         """Maps a step that leaves the state alone, and gives the same result on every device."""
 
-        def eval_step(packed: Packed, batch: Batch) -> Tree:
+        def eval_step(packed: Packed, batch: DeviceBatch) -> Tree:
             return step(self._packing.unpack(packed), batch)
 
         return jax.pmap(eval_step, AXIS, in_axes=(None, 0), out_axes=None)
@@ -97,6 +100,10 @@ class Replicas:
     def agreed(self, packed: Packed) -> Packed:
         """The state to evaluate and to save. Every process must call it."""
         return packed
+
+    def evened_out(self, packed: Packed, state: TrainState | None) -> Packed:
+        """What to go on from, once rounding has parted the devices and `state` has been chosen."""
+        return self.put(state)
 
     def each_state(self, packed: Packed) -> TrainState | None:
         """Every device's own state, stacked, where these differ. Only process 0 gets it."""
@@ -115,19 +122,11 @@ class Replicas:
         """What `get` gives for one device of one process, in every process. All must call it."""
         return self._packing.unpack(broadcast(_copied(packed, device), process))
 
-    def prefetch(self, batches: Iterable[HostBatch]) -> Iterator[Batch]:
-        """Starts each batch's transfer a step early, so that it overlaps the computation.
-
-        A `Batch` is on the devices already.
-        """
-        in_flight: collections.deque[Batch] = collections.deque()
-        for batch in batches:
-            if not isinstance(batch, Batch):
-                batch = as_batch(jax.device_put(batch, self._split))
-            in_flight.append(batch)
-            if len(in_flight) == BATCHES_IN_FLIGHT:
-                yield in_flight.popleft()
-        yield from in_flight
+    def place(self, batch: HostBatch) -> DeviceBatch:
+        """Starts a batch's transfer and any cropping, unless it is on the devices already."""
+        if isinstance(batch, DeviceBatch):
+            return batch
+        return as_batch(jax.device_put(batch, self._split))
 
     def lowered(self, program: Any, blank: HostBatch, updates: bool) -> list[Any]:
         """Traces what a batch like `blank` will run: `program`, and any cropping before it.
@@ -140,7 +139,7 @@ class Replicas:
             before = [cropped.lower(placed)]
             images = np.zeros((*placed.labels.shape, placed.size, placed.size, 3), np.uint8)
             placed = jax.device_put(images, self._split), placed.labels, placed.ids
-        return [*before, program.lower(self.zeros(updates), Batch(*placed))]
+        return [*before, program.lower(self.zeros(updates), DeviceBatch(*placed))]
 
     def zeros(self, to_update: bool) -> Packed:
         """A state of zeros on the devices, for a step that updates it or for one that reads it."""

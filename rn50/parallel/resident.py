@@ -15,16 +15,17 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rn50.models.spec import Tree
 from rn50.parallel.cropping import Resize
 from rn50.parallel.reduction import AXIS
-from rn50.parallel.state import Batch, Tree
+from rn50.parallel.state import DeviceBatch
 
 _BLOCK_BYTES = 2**25  # What loading sends to a device at a time.
 _SPARE_DEVIATIONS = 4  # Room in an exchange, beyond an even share. More takes a second round.
 
 
 @dataclasses.dataclass(frozen=True)
-class Store:
+class ResidentImages:
     """How `count` images of one shape lie on the devices: whole on each, or in `shards` parts."""
 
     count: int
@@ -63,7 +64,7 @@ class Store:
 
     def batches(
         self, resize: Resize | None, with_ids: bool, images: Array, crops: Tree
-    ) -> list[Batch]:
+    ) -> list[DeviceBatch]:
         """One device's part of several batches. It is mapped over the devices, as a step is.
 
         `crops` has `examples`, `boxes`, `flips` and `labels`, each with the steps as its first
@@ -76,7 +77,7 @@ class Store:
         pixels = jnp.where(wanted[0][:, None] < 0, 0, pixels).reshape(shape[0], -1)
         size = resize.size if resize else self.shape[0]
         return [
-            Batch(own.reshape(*shape[1:], size, size, 3), labels, ids if with_ids else None)
+            DeviceBatch(own.reshape(*shape[1:], size, size, 3), labels, ids if with_ids else None)
             for own, labels, ids in zip(pixels, crops.labels, crops.examples, strict=True)
         ]
 

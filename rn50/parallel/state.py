@@ -1,12 +1,16 @@
 """What a step is given: the state that it updates, and a batch."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-Tree = Any  # Nested dicts of arrays.
+from rn50.models.spec import Tree
+
+Sums = tuple[Tree, tuple[Tree, Tree]]  # Gradients; the logged values and the running statistics.
+Order = Sequence[tuple[str, ...]]
 
 
 class LossScale(NamedTuple):
@@ -38,7 +42,7 @@ class TrainState(NamedTuple):
         return {"params": self.params, "batch_stats": self.batch_stats}
 
 
-class Batch(NamedTuple):
+class DeviceBatch(NamedTuple):
     """Images and their labels.
 
     On a device, the labels have the shape (microbatches, groups, group size), and the uint8 images

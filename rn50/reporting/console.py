@@ -4,21 +4,24 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rn50.supervision import job
 from rn50.text import inline, printable
 
 _log = logging.getLogger(__name__)
 _LOG_DESCRIPTOR = 2  # In a worker, it leads to the supervisor and not to the terminal.
-
 _console = Console(quiet=True)
+_PROGRESS_LINE_SECONDS = 10
 
 
-def set_up(stream: TextIO, leader: bool) -> None:
+def set_up(stream: TextIO) -> None:
     """Sends rn50's log records to `stream`. Only the leader shows more than its warnings."""
     global _console
     _console = Console(file=stream, soft_wrap=True, markup=False, highlight=False, emoji=False)
@@ -30,8 +33,13 @@ def set_up(stream: TextIO, leader: bool) -> None:
     sys.unraisablehook = lambda error: logging.error("Unhandled", exc_info=error.exc_value)
     own = logging.getLogger("rn50")
     own.setLevel(logging.DEBUG)
-    own.addHandler(_ConsoleHandler(logging.INFO if leader else logging.WARNING))
-    Bar.wanted = leader and stream.isatty()
+    own.addHandler(_ConsoleHandler(logging.INFO if job.is_leader() else logging.WARNING))
+    Bar.wanted = job.is_leader() and stream.isatty()
+
+
+def warn_once(message: str) -> None:
+    """Gives a warning that every process of the job has, in the leader alone."""
+    _log.log(logging.WARNING if job.is_leader() else logging.DEBUG, message)
 
 
 def show_table(rows: Mapping[str, str]) -> None:
@@ -39,18 +47,6 @@ def show_table(rows: Mapping[str, str]) -> None:
     width = max(map(len, rows))
     for name, text in rows.items():
         _log.info(f"{name:<{width}}  {text}")
-
-
-def duration(seconds: float) -> str:
-    """A time for people, such as "2 h 5 min" or "40 s"."""
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min" if minutes else f"{seconds} s"
-
-
-def count_of(number: int, noun: str) -> str:
-    """A number with its noun, such as "1 class" or "1,000 classes"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 class Bar:
@@ -106,3 +102,29 @@ class _ConsoleHandler(logging.Handler):
                 _console.print(text, style="yellow" if warning else None)
             else:
                 print(text, file=sys.stderr if warning else _console.file, flush=True)
+
+
+@contextlib.contextmanager
+def showing_progress(phase: str | None) -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function that shows progress: a bar on a terminal, or now and then a line.
+
+    Each call restarts the deadline of `phase`, since work that advances is no stall.
+    """
+    next_line, lock = time.monotonic() + 2, threading.Lock()
+
+    def advance() -> None:
+        if phase:  # Or else the work keeps its own deadlines.
+            job.phase(phase)
+
+    def progress(title: str, done: int, total: int) -> None:
+        nonlocal next_line
+        with lock:
+            advance()
+            bar.update(title, done, total)
+            if not bar.wanted and time.monotonic() > next_line:
+                next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+                _log.info(f"{title}: {done / total:.0%}")
+
+    advance()
+    with Bar.shown() as bar:
+        yield progress

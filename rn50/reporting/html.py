@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from rn50 import text
-from rn50.reporting.console import count_of, duration
+from rn50.text import count_of, duration
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),

@@ -1,27 +1,33 @@
 """Runs each of `config.loggers` on a thread of its own, where it can cost the run nothing."""
 
+import contextlib
 import functools
+import json
 import logging
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from input_pipeline import retrying
-from rn50 import files, seams
+from rn50 import files, seams, store
+from rn50.config import settings
 from rn50.errors import RunError
 from rn50.loggers import RunInfo
 
 _log = logging.getLogger(__name__)
+_sending = threading.Lock()
 
 
 class Loggers:
     """Hands rows to the loggers. Leaving it closes them, and waits a bounded time for that."""
 
-    def __init__(self, loggers: Iterable[seams.Logger], run: RunInfo) -> None:
-        self._threads = [_Thread(f"loggers[{n}]", own, run) for n, own in enumerate(loggers)]
+    def __init__(self, loggers: Iterable[seams.Logger], run: RunInfo, first: int = 0) -> None:
+        numbered = enumerate(loggers, first)
+        self._threads = [_Thread(f"loggers[{n}]", own, run) for n, own in numbered]
 
     def __enter__(self) -> Self:
         return self
@@ -31,7 +37,7 @@ class Loggers:
     ) -> None:
         if kind and not issubclass(kind, RunError):  # A crash is reported at once.
             return
-        deadline = time.monotonic() + retrying.patience_seconds
+        deadline = time.monotonic() + store.retry_seconds
         for thread in self._threads:
             thread.rows.put(None)
         for thread in self._threads:
@@ -43,9 +49,7 @@ class Loggers:
         """Queues a copy of the row for each logger, and returns at once."""
         for thread in self._threads:
             thread.rows.put(dict(row))
-            if (
-                since := thread.busy_since
-            ) and time.monotonic() - since > retrying.patience_seconds:
+            if (since := thread.busy_since) and time.monotonic() - since > store.retry_seconds:
                 thread.warn("seems to hang")
 
 
@@ -86,3 +90,49 @@ class _Thread(threading.Thread):
         finally:
             self.busy_since = None
         return True
+
+
+class Forwarder:
+    """Stands in a run's process for a logger that lives in the process of `rn50.train`'s caller."""
+
+    def __init__(self, pipe: int, number: int, logger: seams.Logger) -> None:
+        self._pipe, self._number = pipe, number
+        self.__qualname__ = settings.name_of(logger).partition("(")[0]  # For the run's record.
+
+    def start(self, run: RunInfo) -> None:
+        """Tells the logger which run it has."""
+        self._send(run=[run.id, str(run.folder), run.settings])
+
+    def __call__(self, row: files.Json) -> None:
+        """Passes a row on."""
+        self._send(row=row)
+
+    def _send(self, **message: object) -> None:
+        with _sending, open(self._pipe, "w", closefd=False) as pipe:
+            print(json.dumps({"logger": self._number, **message}), file=pipe)
+
+
+@contextlib.contextmanager
+def receiving(loggers: Sequence[seams.Logger]) -> Iterator[int]:
+    """Gives a pipe for those loggers' `Forwarder`s. After the block, they have had every row."""
+    ours, theirs = os.pipe()
+    receiver = threading.Thread(target=_receive, args=(ours, loggers), daemon=True)
+    receiver.start()
+    try:
+        yield theirs
+    finally:
+        os.close(theirs)
+        receiver.join()
+
+
+def _receive(pipe: int, loggers: Sequence[seams.Logger]) -> None:
+    started: dict[int, Loggers] = {}
+    with contextlib.ExitStack() as stack, open(pipe) as lines:
+        for message in (json.loads(line) for line in lines if line.endswith("\n")):
+            number = message["logger"]
+            if "row" in message:
+                started[number].send(message["row"])
+            elif number not in started:  # A run starts again after a crash of the decoder.
+                run_id, folder, recorded = message["run"]
+                own = Loggers([loggers[number]], RunInfo(run_id, Path(folder), recorded), number)
+                started[number] = stack.enter_context(own)

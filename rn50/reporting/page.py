@@ -1,12 +1,22 @@
-"""`report.html`: one self-contained page about a run, or about several side by side."""
+"""`report.html`: one self-contained page about a run, or about several side by side.
 
+Its charts are inline SVG from Matplotlib, so it needs no script and no connection.
+"""
+
+import io
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from rn50 import files
 from rn50.config import Config, row_keys, settings
-from rn50.reporting import charts, comparison, html
+from rn50.reporting import history, html
 from rn50.reporting.history import AXES, History
-from rn50.reporting.records import Evaluations
+from rn50.runs.metrics import Evaluations
 
 _CLOSE_UP, _MARGIN = "Top-1, close up", 0.005
 # Each chart's title, the format of its values, and its lines: a name, a kind of row and a key.
@@ -22,18 +32,34 @@ _CHARTS = (
     ("Gradient norm", ".3g", (("gradient norm", "train", "grad_norm"),)),
     ("Throughput", ",.6g", (("images a second", "train", "images_per_second"),)),
 )
+COLOURS = ("#2f7ed8", "#e8802a", "#1f9e77", "#c45ba8", "#8a8f98", "#d64545", "#a98f00", "#7d62d9")
+DASHES = ("solid", "dashed", "dotted")  # Matplotlib and CSS call them alike.
+_MOST_POINTS = 500
+_MOST_DOTS = 100
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text, which the page's style colours.
+    "font.size": 11,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#8a8f9855",  # It suits a light page and a dark one.
+    "lines.markersize": 4,
+    "xtick.bottom": False,
+    "ytick.left": False,
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def render(histories: Sequence[History], axis: str = "step") -> str:
     """The page about those runs, with its charts over one of the `AXES`."""
-    runs = comparison.named(histories)
+    runs = history.named(histories)
     return html.render(
         "report.html",
         format_version=files.FORMAT_VERSIONS[files.REPORT],
         runs=runs,
         defaults=settings.to_dict(Config()),
         configs={name: run.config for name, run in runs.items()},
-        differing=comparison.differing(runs),
+        differing=history.differing(runs),
         charts=_charts(runs, axis),
         colour=_colour,
         best_top1=_best_top1,
@@ -41,7 +67,39 @@ def render(histories: Sequence[History], axis: str = "step") -> str:
     )
 
 
-def _charts(runs: dict[str, History], axis: str) -> Iterator[tuple[str, list[charts.Line], str]]:
+class Line(NamedTuple):
+    """One curve of a chart. `points` are (x, y) pairs, and there is at least one."""
+
+    name: str
+    points: Sequence[tuple[float, float]]
+    colour: str
+    dash: str = DASHES[0]
+
+
+def svg(
+    lines: Sequence[Line],
+    value_format: str,
+    label: str = "step",
+    limits: tuple[float, float] | None = None,
+) -> str:
+    """An `<svg>` element of those lines, cut off at any `limits`. The page gives their names."""
+    with matplotlib.style.context(["default", _STYLE]):  # Not the user's own `matplotlibrc`.
+        figure = Figure(figsize=(6.7, 3.6))
+        axes = figure.add_axes((0.13, 0.15, 0.83, 0.81), xlabel=label)
+        for number, line in enumerate(lines):
+            steps, values = _thinned(np.array(line.points))
+            marker = "o" if len(steps) <= _MOST_DOTS else ""
+            (drawn,) = axes.plot(steps, values, color=line.colour, linestyle=line.dash)
+            drawn.set(marker=marker, gid=f"line-{number}", clip_on=bool(limits))
+        axes.set(xlim=(0, None), ylim=limits or (min(0, axes.dataLim.ymin), None))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=label == "step"))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.yaxis.set_major_formatter(f"{{x:{value_format}}}")
+        figure.savefig(file := io.StringIO(), format="svg", transparent=True, metadata=_NO_METADATA)
+    return "<svg" + file.getvalue().partition("<svg")[2]
+
+
+def _charts(runs: dict[str, History], axis: str) -> Iterator[tuple[str, list[Line], str]]:
     """Each chart's title, lines and SVG. Colours tell the lines of one run apart, or the runs."""
     names = dict.fromkeys(name for run in runs.values() for row in run.rows for name in row)
     own = [
@@ -56,22 +114,22 @@ def _charts(runs: dict[str, History], axis: str) -> Iterator[tuple[str, list[cha
                 if not run.shows(key) or not (points := run.series(kind, key, axis)):
                     continue
                 if len(runs) == 1:
-                    lines.append(charts.Line(what, points, _colour(style)))
+                    lines.append(Line(what, points, _colour(style)))
                 else:
                     label = f"{name} {what}" if len(kinds) > 1 else name
-                    lines.append(charts.Line(label, points, _colour(number), charts.DASHES[style]))
+                    lines.append(Line(label, points, _colour(number), DASHES[style]))
         limits = _near_the_best(lines) if lines and title == _CLOSE_UP else None
-        yield title, lines, charts.svg(lines, value_format, AXES[axis], limits) if lines else ""
+        yield title, lines, svg(lines, value_format, AXES[axis], limits) if lines else ""
 
 
-def _near_the_best(lines: list[charts.Line]) -> tuple[float, float]:
+def _near_the_best(lines: list[Line]) -> tuple[float, float]:
     """Limits that hold each line's highest point, and little else."""
     bests = [max(value for _, value in line.points) for line in lines]
     return max(0, min(bests) - 4 * _MARGIN), min(1, max(bests) + _MARGIN)
 
 
 def _colour(number: int) -> str:
-    return charts.COLOURS[number % len(charts.COLOURS)]
+    return COLOURS[number % len(COLOURS)]
 
 
 def _best_top1(run: History) -> str:
@@ -91,3 +149,9 @@ def _endings(run: History) -> list[str]:
             state = "killed, with no time to say why"
         endings.append(f"{state}: {status['cause']}" if status.get("cause") else state)
     return endings
+
+
+def _thinned(points: np.ndarray) -> tuple[list[float], list[float]]:
+    """The steps and values to draw. A long series is drawn from the means of its stretches."""
+    stretches = np.array_split(points, min(len(points), _MOST_POINTS))
+    return [part[-1, 0] for part in stretches], [part[:, 1].mean() for part in stretches]

@@ -1,20 +1,68 @@
-"""Turns each record into a line for people and a row for programs."""
+"""Turns each record into a line for people, and a row for `metrics.jsonl` and the loggers."""
 
+import contextlib
 import logging
 import math
+from collections.abc import Iterable, Iterator
 
 from rn50 import files
-from rn50.config import row_keys
-from rn50.reporting.console import Bar, count_of, duration
+from rn50.config import settings
+from rn50.errors import InputError
+from rn50.loggers import RunInfo
+from rn50.reporting.console import Bar
 from rn50.reporting.logger_threads import Loggers
-from rn50.reporting.metrics import MetricsWriter
-from rn50.reporting.records import EvalRecord, TrainRecord, has_top5, to_row
-from rn50.reporting.times import Times
+from rn50.runs.folder import RunFolder, Start
+from rn50.runs.metrics import (
+    EvalRecord,
+    Times,
+    TrainRecord,
+    describe,
+    own_values,
+    to_row,
+    values_of,
+)
+from rn50.runs.saved import SavedRun
+from rn50.store import Store
+from rn50.supervision import job
+from rn50.text import duration
+from rn50.training.schedule import Schedule
 
 _log = logging.getLogger(__name__)
-
 _LEARNT_LOSS = 0.75  # As a fraction of the loss of guessing.
 _LEARNT_TOP1 = 0.15  # Above guessing. Another loss than cross-entropy may be low from the start.
+
+
+class MetricsWriter:
+    """Writes a run's metrics from `step` on. It drops later rows, whose steps will be redone.
+
+    The `evaluations` that the checkpoints hold are put back, in case the file has lost any.
+    """
+
+    def __init__(self, run: Store, step: int, evaluations: Iterable[files.Json] = ()) -> None:
+        self._run = run
+        rows = (*files.read_lines(run, files.METRICS), *evaluations)
+        once = {(row["step"], row["kind"] == "eval"): row for row in rows if row["step"] <= step}
+        files.write_lines(run, files.METRICS, (once[key] for key in sorted(once)))
+        self._events = None
+        try:
+            from rn50.reporting.tensorboard import Events  # noqa: PLC0415
+        except ModuleNotFoundError as error:  # As in a stock JAX container.
+            _log.info(f"{error.name} is not installed, so TensorBoard gets no events.")
+        else:
+            self._events = Events(run.path / "tensorboard", step)
+
+    def write(self, record: TrainRecord | EvalRecord) -> None:
+        """Adds the record to `metrics.jsonl` and to TensorBoard's events."""
+        row = to_row(record)
+        files.append_line(self._run, files.METRICS, row)
+        if self._events:
+            values = {f"{row['kind']}/{k}": v for k, v in values_of(record).items() if k != "step"}
+            self._events.write_scalars(record.step, values)
+
+    def write_settings(self, step: int, settings: files.Json) -> None:
+        """Gives TensorBoard a start's settings."""
+        if self._events:
+            self._events.write_settings(step, settings)
 
 
 class Reporter:
@@ -58,7 +106,7 @@ class Reporter:
         self._write(
             record,
             f"epoch {record.step / self._steps_per_epoch:.1f}  loss {record.loss:.4f}"
-            f"{_own(record)}  lr {record.learning_rate:.3g}  {_speed(speed)} images/s "
+            f"{own_values(record)}  lr {record.learning_rate:.3g}  {_speed(speed)} images/s "
             f"({_speed(speed / self._devices)} a device)  data wait {record.data_wait:.0%}  "
             f"{duration(left)} left",
         )
@@ -86,21 +134,33 @@ class Reporter:
         _log.info(f"step {record.step:>{len(str(self._total_steps))}}/{self._total_steps}  {text}")
 
 
-def describe(record: EvalRecord, classes: int) -> str:
-    """An evaluation among so many classes, as one line for people."""
-    top5 = f"  top-5 {record.top5:.2%}" * has_top5(classes)
-    ema = f"  EMA top-1 {record.others['ema_top1']:.2%}" if "ema_top1" in record.others else ""
-    mean_ap = record.others.get(row_keys.MEAN_AP)
-    return (
-        f"loss {record.loss:.4f}  {'' if mean_ap is None else f'mAP {mean_ap:.4f}  '}"
-        f"top-1 {record.top1:.2%}{top5}{ema}"
-        f"{_own(record)}  on {count_of(record.count, 'image')}"
-    )
-
-
-def _own(record: TrainRecord | EvalRecord) -> str:
-    own = (name for name in record.others if not row_keys.is_taken(name))
-    return "".join(f"  {name} {record.others[name]:.4g}" for name in own)
+@contextlib.contextmanager
+def reporting(
+    folder: RunFolder, start: Start, schedule: Schedule, devices: int, classes: int
+) -> Iterator[Reporter]:
+    """Gives the reporter of a run that goes on from `start`, on that many devices."""
+    config, writer, loggers = schedule.config, None, None
+    with contextlib.ExitStack() as stack:
+        bar = stack.enter_context(Bar.shown())
+        if job.is_leader():
+            recorded = settings.to_dict(config)
+            with folder.naming_errors(InputError):
+                writer = MetricsWriter(folder.held, start.step, start.evaluations.by_step.values())
+                writer.write_settings(start.step + 1, recorded)
+            run_id = next(row["id"] for row in SavedRun.read(folder.held).starts() if "id" in row)
+            loggers = Loggers(config.loggers, RunInfo(run_id, folder.path, recorded))
+            stack.enter_context(loggers)
+        yield Reporter(
+            writer,
+            bar,
+            Times(folder.held if job.is_leader() else None),
+            total_steps=schedule.total_steps,
+            steps_per_epoch=schedule.steps_per_epoch,
+            batch_size=config.batch_size,
+            devices=devices,
+            classes=classes,
+            loggers=loggers,
+        )
 
 
 def _speed(images_per_second: float) -> str:

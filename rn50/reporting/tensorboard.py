@@ -10,15 +10,15 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from input_pipeline.retrying import patiently
 from rn50 import files
+from rn50.store import with_retries
 
 
 class Events:
     """A new file of events. TensorBoard drops what earlier files hold after `step`."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._writer = patiently(_open, folder)
+        self._writer = with_retries(_open, folder)
         self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write_scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -36,7 +36,7 @@ class Events:
 
     def _write(self, step: int, **content: object) -> None:
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-        patiently(self._writer.flush)
+        with_retries(self._writer.flush)
 
 
 def _open(folder: Path) -> EventsWriter:

@@ -11,21 +11,24 @@ import jax.numpy as jnp
 from jax import Array, random
 
 from rn50 import seams
-from rn50.config import AugmentConfig
-from rn50.parallel.state import Batch
-from rn50.training import color_jitter, rand_augment, trivial_augment
-from rn50.training.blame import blaming, require_shape
-from rn50.training.recipe import Recipe
+from rn50.config import AugmentConfig, Config
+from rn50.models.classifier import Classifier
+from rn50.parallel.state import DeviceBatch
+from rn50.training import pixels, rand_augment, trivial_augment
+from rn50.user_code import error_context, require_shape
 
 _ERASED_AREA = (0.02, 0.33)
 _ERASED_ASPECT = (0.3, 3.3)
 _ATTEMPTS = 10
 _PAST_ANY_STEP = 2**31  # Each step folds its own number into the seed's key.
+_JITTERS = ("brightness", "contrast", "color")
 
 
-def inputs(recipe: Recipe, group: Batch, key: Array, step: Array | int = 0) -> tuple[Array, Array]:
-    """Augments and normalises a group. Returns the network's input, and its soft targets."""
-    config, images = recipe.config.augment, group.images
+def inputs(
+    run: Config, classifier: Classifier, group: DeviceBatch, key: Array, epoch: Array | int = 0
+) -> tuple[Array, Array]:
+    """Augments and normalises a group. Returns the model's input, and its soft targets."""
+    config, images = run.augment, group.images
     count, size = images.shape[:2]
     trivial_key, erase_key, mix_key = random.split(key, 3)
     if most := config.translate:
@@ -40,19 +43,19 @@ def inputs(recipe: Recipe, group: Batch, key: Array, step: Array | int = 0) -> t
             random.bernoulli(flip_key, 0.5, (count, 1, 1, 1)), images[:, ::-1], images
         )
     if config.rand_operations:
-        augment = functools.partial(rand_augment.augmented, config, recipe.config.data.mean)
+        augment = functools.partial(rand_augment.augmented, config, run.data.mean)
         images = jax.vmap(augment)(images, random.split(rand_key, count))
     if config.color_jitter:
-        choose_jitter = functools.partial(color_jitter.choose, config.color_jitter)
-        jitters = jax.vmap(choose_jitter)(random.split(jitter_key, count))
-        images = jax.vmap(color_jitter.apply)(images, *jitters)
+        choose_one = functools.partial(choose_jitter, config.color_jitter)
+        jitters = jax.vmap(choose_one)(random.split(jitter_key, count))
+        images = jax.vmap(jittered)(images, *jitters)
     if config.custom:
-        told = [_examples(recipe, group, step)] if config.needs_examples else []
-        with blaming("augment.custom", config.custom):
+        told = [_examples(run.seed, group, epoch)] if config.needs_examples else []
+        with error_context("augment.custom", config.custom):
             changed = config.custom(custom_key, images.astype(jnp.float32), *told)
         images = require_shape("augment.custom", config.custom, changed, images.shape, "images")
-    images = recipe.normalize(images)
-    targets = recipe.one_hot(group.labels)
+    images = classifier.normalize(images)
+    targets = classifier.one_hot(group.labels)
     if config.erase_probability:
         choose = functools.partial(choose_erased, size, config.erase_probability)
         images = jax.vmap(erase)(images, jax.vmap(choose)(random.split(erase_key, count)))
@@ -126,11 +129,26 @@ def mix(images: Array, targets: Array, own: Array, box: Array) -> tuple[Array, A
     return blend(images, kept), blend(targets, kept.mean())
 
 
-def _examples(recipe: Recipe, group: Batch, step: Array | int) -> seams.Examples:
+def choose_jitter(most: float, key: Array) -> tuple[Array, Array]:
+    """Colour jitter: draws an order for brightness, contrast and colour, and each factor less 1."""
+    order, changes = random.split(key)
+    count = len(_JITTERS)
+    return random.permutation(order, count), random.uniform(changes, (count,), float, -most, most)
+
+
+def jittered(image: Array, order: Array, changes: Array) -> Array:
+    """One uint8 image after the changes that `choose_jitter` drew."""
+    for operation in order:
+        on = {name: operation == number for number, name in enumerate(_JITTERS)}
+        image = pixels.enhanced(image.astype(jnp.float32), on, changes[operation])
+    return image
+
+
+def _examples(seed: int, group: DeviceBatch, epoch: Array | int) -> seams.Examples:
     assert group.ids is not None
-    key = random.fold_in(random.key(jnp.uint32(recipe.config.seed)), _PAST_ANY_STEP)
+    key = random.fold_in(random.key(jnp.uint32(seed)), _PAST_ANY_STEP)
     keys = jax.vmap(functools.partial(random.fold_in, key))(group.ids)
-    return seams.Examples(group.ids, keys, jnp.asarray(step) // recipe.schedule.steps_per_pass)
+    return seams.Examples(group.ids, keys, jnp.asarray(epoch))
 
 
 def _inside(box: Array, image: Array) -> Array:

@@ -5,7 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from rn50.parallel.state import LossScale, TrainState, Tree
+from rn50.models.spec import Tree
+from rn50.parallel.state import LossScale, TrainState
 
 _FIRST, _LEAST, _GREATEST = 2.0**15, 1.0, 2.0**24
 _STEPS_TO_DOUBLE = 2000

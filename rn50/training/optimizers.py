@@ -18,9 +18,8 @@ from jax.flatten_util import ravel_pytree
 from rn50.config import OptimizerConfig
 from rn50.config.settings import names_in
 from rn50.errors import InputError
-from rn50.parallel.state import Tree
-from rn50.training.blame import blaming, defined_at
-from rn50.training.networks import HEAD
+from rn50.models.spec import HEAD, Tree
+from rn50.user_code import defined_at, error_context
 
 _LARS_TRUST = 0.001
 
@@ -42,7 +41,7 @@ def build(
     norm goes through `agree`: each process tunes its own GPU kernels, so they may add in different
     orders, and the devices' weights would drift apart in their last bits.
 
-    `layers` gives the network's top-level names in forward order. Only an update calls it.
+    `layers` gives the model's top-level names in forward order. Only an update calls it.
     """
     stages = [("clip", _clip(config.clip_norm, agree))] if config.clip_norm else []
     if config.transform:
@@ -62,7 +61,7 @@ def require_exemptable(config: OptimizerConfig, paths: Sequence[tuple[str, ...]]
     for name in names_in(config.no_decay):
         if not any(_covers(name, path) for path in paths):
             raise InputError(
-                f"optimizer.no_decay names {name}, and the network has no such layer or weight. "
+                f"optimizer.no_decay names {name}, and the model has no such layer or weight. "
                 f"Its weights go from {'/'.join(paths[0])} to {'/'.join(paths[-1])}."
             )
 
@@ -99,7 +98,7 @@ def _users_own(
 ) -> optax.GradientTransformation:
     """rn50 cannot see its norms and matmuls, so the devices agree on all that it gives."""
     assert config.transform is not None
-    guarded = functools.partial(blaming, "optimizer.transform", config.transform)
+    guarded = functools.partial(error_context, "optimizer.transform", config.transform)
     with guarded():
         own = config.transform(learning_rate)
     if not isinstance(own, optax.GradientTransformation):

@@ -1,4 +1,4 @@
-"""Class names: ImageNet's own, and which of a network's classes a dataset's classes are."""
+"""Class names: ImageNet's own, and which of a model's classes a dataset's classes are."""
 
 import collections
 import functools

@@ -13,8 +13,8 @@ from typing import Any
 
 def main(source: str, target: str) -> None:
     """Converts one file. Nested dicts become dotted names, such as `state_dict.fc.weight`."""
-    import safetensors.torch
-    import torch
+    import safetensors.torch  # noqa: PLC0415
+    import torch  # noqa: PLC0415
 
     def tensors(content: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in content.items() if isinstance(content, Mapping) else ():

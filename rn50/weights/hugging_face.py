@@ -18,8 +18,8 @@ PREFIX = "hf:"
 @contextlib.contextmanager
 def downloaded(repository: str) -> Iterator[Path]:
     """Downloads a model, and gives the path of its weights. What is cached needs no network."""
-    import huggingface_hub
-    from huggingface_hub import constants, errors, utils
+    import huggingface_hub  # noqa: PLC0415
+    from huggingface_hub import constants, errors, utils  # noqa: PLC0415
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()

@@ -10,17 +10,18 @@ import jax
 import numpy as np
 
 from input_pipeline.manifest import Stamp
-from input_pipeline.retrying import passing_cause, patiently
-from rn50 import files, paths
-from rn50.cluster.supervision.outcome import StorageError
-from rn50.config import stored
-from rn50.errors import InputError
-from rn50.reporting import metrics
-from rn50.reporting.records import Evaluations
-from rn50.storage.checkpoints import Checkpoints
-from rn50.storage.run_manifest import RunManifest
-from rn50.weights import hugging_face, pickles, tensor_files
-from rn50.weights.trained import KEYS, Weights
+from rn50 import files, paths, store
+from rn50.config import migration
+from rn50.errors import InputError, StorageError
+from rn50.models.spec import KEYS
+from rn50.runs.checkpoints import Checkpoints
+from rn50.runs.manifest import RunManifest
+from rn50.runs.metrics import Evaluations
+from rn50.runs.saved import SavedRun
+from rn50.startup import runtime
+from rn50.store import Store, with_retries
+from rn50.weights import hugging_face, pytorch, tensor_files
+from rn50.weights.trained import Weights
 
 FORMS = (
     "RUN, RUN:latest or RUN:STEP (then perhaps :ema), FILE.safetensors, FILE.pth or hf:OWNER/NAME"
@@ -40,12 +41,18 @@ def load(typed: str) -> Weights:
     try:
         if typed.startswith(hugging_face.PREFIX):
             with hugging_face.downloaded(typed.removeprefix(hugging_face.PREFIX)) as path:
-                return _aligned(patiently(tensor_files.read, path, typed))
-        return _aligned(patiently(_load_local, typed))
+                return _aligned(with_retries(tensor_files.read, path, typed))
+        return _aligned(with_retries(_load_local, typed))
     except OSError as error:
-        raise (StorageError if passing_cause(error) else InputError)(
+        raise (StorageError if store.is_transient(error) else InputError)(
             f"Cannot read {error.filename or typed}: {error.strerror or error}. Check your access."
         ) from error
+
+
+def load_off_gpus(typed: str) -> Weights:
+    """As `load`, for a process that has no other use for JAX."""
+    runtime.keep_off_gpus()
+    return load(typed)
 
 
 def load_again(typed: str) -> Weights:
@@ -92,8 +99,8 @@ def _load_local(typed: str) -> Weights:
         raise InputError(f"There are no weights at {path}. Give {FORMS}.")
     if path.parent.name == files.CHECKPOINTS and path.name.isdecimal() and path.is_dir():
         path, choice = path.parents[1], path.name
-    if files.saved_steps(path):
-        return _from_run(path, choice, kind)
+    if files.saved_steps(Store(path)):
+        return _from_run(SavedRun.read(Store(path)), choice, kind)
     file = _only_file(path) if path.is_dir() else path
     if choice or kind:
         raise InputError(
@@ -105,7 +112,7 @@ def _load_local(typed: str) -> Weights:
 def _only_file(folder: Path) -> Path:
     if (folder / tensor_files.FILE).is_file():
         return folder / tensor_files.FILE
-    found = sorted(path for path in folder.iterdir() if path.name.endswith(pickles.SUFFIXES))
+    found = sorted(path for path in folder.iterdir() if path.name.endswith(pytorch.PICKLE_SUFFIXES))
     if len(found) > 1:
         raise InputError(f"{folder} holds {found[0].name} and {found[1].name}. Give one of them.")
     if not found:
@@ -113,13 +120,11 @@ def _only_file(folder: Path) -> Path:
     return found[0]
 
 
-def _from_run(folder: Path, choice: str | None, kind: str | None) -> Weights:
-    checkpoints, run = Checkpoints(folder), files.read_json(folder / files.CONFIG)
-    steps = checkpoints.steps()
-    rows = [row for row in metrics.read_rows(folder) if row["step"] in steps]
+def _from_run(run: SavedRun, choice: str | None, kind: str | None) -> Weights:
+    folder, steps, checkpoints = run.store.path, run.steps, Checkpoints(run.store)
+    rows = [row for row in run.rows() if row["step"] in steps]
     rows += checkpoints.evaluations().values()
-    since = (run or {}).get("data", {}).get("since", 0)
-    evaluations = Evaluations(rows, (run or {}).get("config", {}), since)
+    evaluations = Evaluations(rows, run.settings, run.since)
     is_open = kind is None and choice in (None, "best")
     ema = evaluations.only_ema_reached_target() if is_open else kind == "ema"
     best = evaluations.best(ema)
@@ -135,7 +140,7 @@ def _from_run(folder: Path, choice: str | None, kind: str | None) -> Weights:
         raise InputError(f"No checkpoint in {folder} has been evaluated yet. Use {folder}:latest.")
     chosen = state["ema"] if ema else state
     variables = {"params": chosen["params"], "batch_stats": chosen.get("batch_stats", {})}
-    config = stored.completed(about["config"])
+    config = migration.completed(about["config"])
     return Weights(
         f"{folder}:{step}{':ema' * ema}",
         variables,
@@ -144,6 +149,6 @@ def _from_run(folder: Path, choice: str | None, kind: str | None) -> Weights:
         step,
         run,
         folder,
-        (kept := RunManifest.read(folder)) and kept.seen,
+        (kept := RunManifest.read(run.store)) and kept.seen,
         _training_only=frozenset(map(tuple, about.get("training_only", ()))),
     )

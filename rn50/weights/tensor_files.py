@@ -15,11 +15,11 @@ from flax import traverse_util
 
 from input_pipeline.indexing.digests import Seen
 from rn50 import files
-from rn50.config import Config, settings, stored
+from rn50.config import Config, migration, settings
 from rn50.errors import InputError
-from rn50.training.networks import COLLECTIONS
-from rn50.weights import backbones, classes, naming, pickles
-from rn50.weights.trained import KEYS, Weights
+from rn50.models.spec import COLLECTIONS, HEAD, KEYS, Tensors, TorchNames
+from rn50.weights import classes, pytorch, trained
+from rn50.weights.trained import Weights
 
 FILE = "model.safetensors"
 DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm has one, and Transformers both.
@@ -30,12 +30,12 @@ _BICUBIC = ("bicubic", 3)  # timm's word, and Pillow's number.
 
 
 def read(path: Path, origin: str) -> Weights:
-    """The network in a safetensors file or a PyTorch pickle, with its classes and preprocessing.
+    """The model in a safetensors file or a PyTorch pickle, with its classes and preprocessing.
 
     `origin` is what messages call it.
     """
-    if pickles.is_pickle(path):
-        with pickles.converted(path) as plain:
+    if pytorch.is_pickle(path):
+        with pytorch.converted(path) as plain:
             tensors, metadata = _contents(plain)
     else:
         tensors, metadata = _contents(path)
@@ -44,7 +44,7 @@ def read(path: Path, origin: str) -> Weights:
         if about:
             files.check_version(files.EXPORT, about["format_version"], path)
         names, own = (about["classes"], about["settings"]) if about else _described_beside(path)
-        own = {key: value for key, value in stored.completed(own).items() if key in KEYS}
+        own = {key: value for key, value in migration.completed(own).items() if key in KEYS}
         settings.update(config := Config(), own)
         seen = Seen(_unpacked(about[_TRAINED_ON])) if _TRAINED_ON in about else None
     except (
@@ -69,11 +69,9 @@ def read(path: Path, origin: str) -> Weights:
     return dataclasses.replace(weights, _path=path, _seen=seen)
 
 
-def is_in_pytorch(weights: Weights) -> bool:
-    """Whether torchvision or timm has the weights' network."""
-    own = weights.settings
-    is_changed = own["model.module"] or own["model.blur_pool"] or own.get("model.blur_max_pool")
-    return own["model.name"] in naming.NETWORKS and not is_changed
+def torch_names(weights: Weights) -> TorchNames | None:
+    """What PyTorch calls those weights, if torchvision or timm has their model."""
+    return None if weights.settings["model.module"] else pytorch.names_for(trained.spec_of(weights))
 
 
 def serialized(weights: Weights) -> bytes:
@@ -83,18 +81,18 @@ def serialized(weights: Weights) -> bytes:
         "classes": weights.classes,
         "settings": weights.settings,
     }
-    if weights._seen and len(trained := weights._seen.trained) <= _MOST_DIGESTS:
+    if weights._seen and len(digests := weights._seen.trained) <= _MOST_DIGESTS:
         about[_TRAINED_ON] = base64.b64encode(
-            zlib.compress(trained.astype("<u8").tobytes())
+            zlib.compress(digests.astype("<u8").tobytes())
         ).decode()
-    if not is_in_pytorch(weights):
+    if not (names := torch_names(weights)):
         flat = traverse_util.flatten_dict(weights.variables, sep="/")
         tensors = {name: np.asarray(array, order="C") for name, array in flat.items()}
         about |= {"names": _FLAX, "training_only": sorted(weights._training_only)}
         return safetensors.numpy.save(tensors, {"format": _FLAX, _METADATA_KEY: json.dumps(about)})
-    tensors = naming.to_torch(weights.variables)
+    tensors = pytorch.to_torch(weights.variables, names, weights.settings["model.name"])
     for name in [name for name in tensors if name.endswith("running_mean")]:
-        counter = name.replace("running_mean", naming.COUNTER)
+        counter = name.replace("running_mean", pytorch.COUNTER)
         tensors[counter] = weights._counters.get(counter, np.array(weights.step, np.int64))
     return safetensors.numpy.save(tensors, {"format": "pt", _METADATA_KEY: json.dumps(about)})
 
@@ -104,7 +102,7 @@ def _unpacked(digests: str) -> np.ndarray:
     return np.frombuffer(content, "<u8").reshape(-1, 2)
 
 
-def _contents(path: Path) -> tuple[naming.Tensors, dict[str, str]]:
+def _contents(path: Path) -> tuple[Tensors, dict[str, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
@@ -114,15 +112,13 @@ def _contents(path: Path) -> tuple[naming.Tensors, dict[str, str]]:
         ) from error
 
 
-def _of_pytorch(tensors: naming.Tensors, origin: str, given: list[str], config: Config) -> Weights:
-    tensors, remarks = backbones.extracted(tensors, origin)
-    config.model.name, variables = naming.from_torch(tensors, origin)
+def _of_pytorch(tensors: Tensors, origin: str, given: list[str], config: Config) -> Weights:
+    config.model.name, variables, counters, remarks = pytorch.from_torch(tensors, origin)
     config.validate()
-    count = len(tensors.get("fc.bias", ()))
+    count = len(variables["params"].get(HEAD, {}).get("bias", ()))
     names = tuple(map(str, given)) if len(given) == count else classes.numbered(count)
     if classes.match(names, list(classes.imagenet())) == list(range(len(classes.imagenet()))):
         names = tuple(classes.imagenet())
-    counters = {name: array for name, array in tensors.items() if name.endswith(naming.COUNTER)}
     chosen = {key: value for key, value in settings.to_dict(config).items() if key in KEYS}
     has_names = len(given) == count
     return Weights(
@@ -143,9 +139,10 @@ def _described_beside(path: Path) -> tuple[list[str], dict[str, Any]]:
         raise InputError(
             f"{found[0]} describes a ResNet with other strides than v1.5's. Use another."
         )
-    if about.get("architecture", "resnet50").removeprefix("tv_") not in naming.NETWORKS:
+    known = pytorch.known_models()
+    if about.get("architecture", known[0]).removeprefix("tv_") not in known:
         raise InputError(
-            f"{found[0]} describes {about['architecture']}. rn50 has {', '.join(naming.NETWORKS)}."
+            f"{found[0]} describes {about['architecture']}. rn50 has {', '.join(known)}."
         )
     by_number = about.get("id2label", {})
     names = about.get("label_names") or [by_number[key] for key in sorted(by_number, key=int)]

@@ -1,29 +1,25 @@
-"""Weights, with all that it takes to use them."""
+"""Weights, with all that it takes to use them. Nothing here imports JAX."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import hashlib
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import numpy as np
-from flax import traverse_util
 
 from input_pipeline.indexing.digests import Seen
-from rn50 import files
 from rn50.config import Config, settings, tuning
 from rn50.errors import InputError
-from rn50.parallel.state import Tree
-from rn50.training import networks
+from rn50.models.spec import HEAD, ModelSpec, Tree
+from rn50.runs.saved import SavedRun
+from rn50.weights import classes
 
-# What a network cannot do without, and then how it was evaluated.
-NETWORK_KEYS = ("model.name", "model.blur_pool", "model.blur_max_pool", "data.mean", "data.std")
-KEYS = (
-    *NETWORK_KEYS,
-    *("model.module", "data.train_size", "data.eval_size", "data.eval_crop_fraction"),
-    *("data.eval_interpolation", "data.eval_flip", "data.exif_orientation", "data.multi_label"),
-    *("data.transparency", "data.pixel_range", "data.whole_above_aspect"),
-)
+if TYPE_CHECKING:
+    import flax.linen as nn
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,30 +35,52 @@ class Weights:
     classes: tuple[str, ...]
     settings: dict[str, Any]
     step: int = 0
-    _run: files.Json | None = None  # The `config.json` of the run that they are from.
+    _run: SavedRun | None = None  # The run that they are from.
     _path: Path | None = None  # Of that run, or of their file.
     _seen: Seen | None = None  # The images that they know, where that was recorded.
     _counters: dict[str, Any] = dataclasses.field(default_factory=dict)  # PyTorch's, per norm.
     _training_only: Collection[tuple[str, ...]] = ()  # Paths of variables.
-    _config: Config | None = None  # The one that has the code of a user's own network.
+    _config: Config | None = None  # The one that has the code of a user's own model.
     _has_names: bool = True  # Whether `classes` came with them.
     _remarks: Sequence[str] = ()  # On how their file was read.
 
     def __repr__(self) -> str:
-        network = self.settings.get("model.module") or self.settings.get("model.name")
-        return f"<Weights of {network} for {len(self.classes):,} classes, from {self.origin}>"
-
-    def _of_run(self, key: str) -> Any:
-        """That setting of the run that they are from, if they are from one that has it."""
-        return (self._run or {}).get("config", {}).get(key)
+        model = self.settings.get("model.module") or self.settings.get("model.name")
+        return f"<Weights of {model} for {len(self.classes):,} classes, from {self.origin}>"
 
     @property
-    def model(self) -> nn.Module:
+    def model(self) -> "nn.Module":
         """The Flax module, for `model.apply(variables, normalised_images, train=False)`."""
         require_head(self)
-        return networks.build(
-            configured(self, code_of(self._config)), len(self.classes), tuning.PLAIN
-        )
+        spec = spec_of(self, self._config)
+        return spec.family.build(spec, tuning.PLAIN)
+
+
+def spec_of(weights: Weights, code: Config | None = None) -> ModelSpec:
+    """The model and the preprocessing that came with the weights. `code` has any of the user's."""
+    config = Config()
+    if code:
+        config.model.module, config.augment.test_time = code.model.module, code.augment.test_time
+    require_module(weights, config)
+    settings.update(config, weights.settings)
+    return ModelSpec.of(config, weights.classes)
+
+
+def flattened(tree: Tree, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """The arrays of nested dicts by their paths, in JAX's order."""
+    if not isinstance(tree, Mapping):
+        return {path: tree}
+    return {
+        p: leaf for key in sorted(tree) for p, leaf in flattened(tree[key], (*path, key)).items()
+    }
+
+
+def checksum(weights: Weights) -> str:
+    """A short hash of their variables."""
+    digest = hashlib.sha256()
+    for leaf in flattened(weights.variables).values():
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()[:12]
 
 
 def require_head(weights: Weights) -> None:
@@ -74,64 +92,55 @@ def require_head(weights: Weights) -> None:
         )
 
 
-def with_any_head(weights: Weights) -> Weights:
-    """The weights, and for a bare backbone a head of zeros for one class, so that it can run."""
-    if weights.classes:
-        return weights
-    params = weights.variables["params"]
-    width = max(len(layer["scale"]) for layer in params["stage4_block1"].values())
-    head = {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}
-    variables = weights.variables | {"params": params | {networks.HEAD: head}}
-    return dataclasses.replace(weights, variables=variables, classes=("",))
-
-
-def code_of(config: Config | None) -> Config:
-    """A new config with only the other's code for evaluating: its network and its views."""
-    own = Config()
-    if config:
-        own.model.module, own.augment.test_time = config.model.module, config.augment.test_time
-    return own
-
-
-def configured(
-    weights: Weights, config: Config | None = None, kept: Collection[str] = ()
-) -> Config:
-    """The config, changed to suit the weights in all but the `kept` keys."""
-    config = config or Config()
-    require_module(weights, config)
-    settings.update(config, {k: v for k, v in weights.settings.items() if k not in kept})
-    return config
-
-
 def require_module(weights: Weights, config: Config) -> None:
-    """Raises `InputError` if the weights are of a user's own network, and the config has none."""
+    """Raises `InputError` if the weights are of a user's own model, and the config has none."""
     if (name := weights.settings.get("model.module")) and not config.model.module:
         raise InputError(
-            f"{weights.origin} is of the network {name}, whose code is in the run's config file. "
+            f"{weights.origin} is of the model {name}, whose code is in the run's config file. "
             "Give that file as the config."
         )
 
 
-def require_usable(weights: Weights, model: nn.Module, config: Config) -> None:
-    """Raises `InputError` unless the weights are just those that the config's `model` evaluates."""
-    flat = traverse_util.flatten_dict(weights.variables)
-    used = {path: leaf for path, leaf in flat.items() if path not in weights._training_only}
-    wanted = networks.evaluation_shapes(model, config.data.train_size)
-    require_fit(traverse_util.unflatten_dict(used), wanted, weights.origin, config.model.title)
+def require_usable(weights: Weights, shapes: Tree, model: str) -> None:
+    """Raises `InputError` unless they have just the variables that a model evaluates with."""
+    used = {
+        p: v for p, v in flattened(weights.variables).items() if p not in weights._training_only
+    }
+    _require_fit(used, flattened(shapes), weights.origin, model)
 
 
-def require_fit(found: Tree, wanted: Tree, origin: str, network: str) -> None:
-    """Raises `InputError` for the first tensor that is missing, left over or of another shape."""
-    have, want = (
-        {path: tuple(leaf.shape) for path, leaf in traverse_util.flatten_dict(tree).items()}
-        for tree in (found, wanted)
-    )
-    wrong = [path for path in want | have if have.get(path) != want.get(path)]
-    if wrong:
+def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
+    """The variables that a run starts from, if its own have those shapes.
+
+    The head is kept, for just the spec's classes, if it knows them all. Otherwise it is left out.
+    """
+    params, wanted = dict(weights.variables["params"]), flattened(shapes)
+    places = classes.match(spec.classes, weights.classes)
+    if HEAD not in params and weights.classes not in ((), spec.classes):
+        raise InputError(
+            f"{weights.origin} has other classes than this data, and no layer called {HEAD} to "
+            f"replace. Train it with its last layer named {HEAD}."
+        )
+    if HEAD in params and None not in places and not classes.are_only_numbers(spec.classes):
+        params[HEAD] = {name: array[..., places] for name, array in params[HEAD].items()}
+    else:
+        params.pop(HEAD, None)
+        wanted = {path: leaf for path, leaf in wanted.items() if path[:2] != ("params", HEAD)}
+    variables = weights.variables | {"params": params}
+    model = "model.module" if spec.architecture.module else spec.architecture.name
+    _require_fit(flattened(variables), wanted, weights.origin, model)
+    head = "its own head" if HEAD in params else f"a new head for {len(spec.classes):,} classes"
+    _log.info(" ".join([f"Starting from {weights.origin}, with {head}.", *weights._remarks]))
+    return variables
+
+
+def _require_fit(found: Tree, wanted: Tree, origin: str, model: str) -> None:
+    have, want = ({path: tuple(v.shape) for path, v in flat.items()} for flat in (found, wanted))
+    if wrong := [path for path in want | have if have.get(path) != want.get(path)]:
         there, here = (shapes.get(wrong[0], "absent") for shapes in (have, want))
         raise InputError(
-            f"{origin} does not fit {network}: {'/'.join(wrong[0])} is {there} there, and "
+            f"{origin} does not fit {model}: {'/'.join(wrong[0])} is {there} there, and "
             f"should be {here}"
             + (f" ({len(wrong) - 1} more tensors differ)" if len(wrong) > 1 else "")
-            + ". Use weights of that network, or leave model.name to the weights."
+            + ". Use weights of that model, or leave model.name to the weights."
         )

@@ -15,10 +15,10 @@ import pytest
 
 from benchmarks import gpu_check, patterns
 from benchmarks.harness import Contender, Runner, UnavailableError
-from rn50.cluster.hardware import cuda
-from rn50.cluster.startup import environment
-from rn50.diagnostics.planning.cards import CARDS
-from rn50.reporting import times
+from rn50.cluster import cuda
+from rn50.cluster.cards import CARDS
+from rn50.runs import metrics
+from rn50.startup import environment
 from tests.support import jobs
 
 pytestmark = pytest.mark.gpu
@@ -155,7 +155,7 @@ def test_airbench_takes_under_two_seconds_after_compiling(scratch, stock, untime
     jobs.train(
         data, workdir, config="airbench94", env=stock, compile_ahead=False, **PLATFORM, **small
     ).expect()
-    (evaluation,), spent = jobs.rows(workdir, "eval"), times.read_seconds(workdir)
+    (evaluation,), spent = jobs.rows(workdir, "eval"), metrics.read_seconds(workdir)
     # The first step and the first batch of the five count as compiling.
     steps = evaluation["step"]
     seconds = (spent["step"] + spent["input"]) * steps / (steps - 1) + spent["evaluating"] * 5 / 4

@@ -1,7 +1,9 @@
 import dataclasses
+import gc
 import os
 import sys
 import threading
+import tracemalloc
 
 import jax
 import numpy as np
@@ -89,3 +91,40 @@ def test_changed_weights_can_be_exported_and_are_not_taken_for_the_stored_ones(f
     halved = dataclasses.replace(loaded, variables=jax.tree.map(lambda x: x / 2, variables))
     with pytest.raises(InputError, match=r"differ from those in .*rn50\.export"):
         rn50.evaluate(halved, folders)
+
+
+def test_loggers_are_called_in_the_callers_process(folders, tmp_path):
+    class Tracker:
+        def __init__(self):
+            self.events, self.lock = [], threading.Lock()  # It could not be sent anywhere.
+
+        def start(self, run):
+            self.events.append((run.folder, run.settings["steps"], run.settings["loggers"][0]))
+
+        def __call__(self, row):
+            self.events.append(row["kind"])
+
+        def close(self):
+            self.events.append("closed")
+
+    rows, tracker = [], Tracker()
+    own = {"data__path": folders, "steps": 2, "loggers": [rows.append, tracker]}
+    run = rn50.train(jobs.ONE_LAYER, tmp_path / "run", **own)
+    assert rows == rn50.read_metrics(run)
+    assert tracker.events == [(run, 2, "list.append"), "train", "train", "eval", "closed"]
+
+
+def test_loading_a_run_again_and_again_keeps_little(reference):
+    def kept_after(loads):
+        for _ in range(loads):
+            rn50.load_weights(reference)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    kept_after(1)
+    tracemalloc.start()
+    try:
+        before, after = kept_after(1), kept_after(2)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 2 * 100_000  # With each array's metadata, it is over 400 kB a load.

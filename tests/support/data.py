@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from input_pipeline.images import pictures
+from input_pipeline.images.colors import DEFAULT
+
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared/data"
 CLASSES = ("ant", "bee", "cat")
@@ -135,3 +138,8 @@ def write_garments(root, classes, train, validation):
             for number, content in enumerate(reading.read(split, examples)):
                 (root / name / kind / f"{number}.png").write_bytes(content)
     return root
+
+
+def decoded(content, upright):
+    """An image file's pixels, as Pillow decodes them."""
+    return np.asarray(pictures.as_rgb(content, upright, DEFAULT))

@@ -1,4 +1,4 @@
-"""A run of a one-layer network that uses every seam, and all that a config file may do."""
+"""A run of a one-layer model that uses every seam, and all that a config file may do."""
 
 import dataclasses
 import json

@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from rn50 import job
-from rn50.commands import main
+from rn50.cli import main
+from rn50.supervision import worker
 
 
 def before(owner, name, action, call=1):
@@ -44,21 +44,36 @@ def before_batch(number, action, owner, name):
 
 
 def at(moment, action):
-    from rn50.runner import programs, reserve
-    from rn50.storage import checkpoints
+    from rn50.data.batches import StreamedBatches
+    from rn50.runs.checkpoints import Checkpoints
+    from rn50.training.step import TrainStep
 
     if moment == "start-up":
-        before(job.Job, "recipe", action)
+        before(TrainStep, "__init__", action)
     elif moment == "compile":
-        before(programs, "train_step", action)
+        before(TrainStep, "__call__", action)
     elif moment == "evaluation":
-        before_batch(1, action, job.HostBatches, "evaluation")
+        before_batch(1, action, StreamedBatches, "evaluation")
     elif moment == "write":
-        before(checkpoints.Checkpoints, "save", action)
+        before(Checkpoints, "save", action)
     elif moment == "after a save":
-        before(checkpoints.Checkpoints, "save", action, call=2)
+        before(Checkpoints, "save", action, call=2)
     else:
-        before_batch(moment, action, reserve.Reserve, "over")  # The loop reads one batch ahead.
+        before_training_batch(moment, action)
+
+
+def before_training_batch(number, action):
+    """Just before that batch goes to the devices, which is a step before it is trained on."""
+    from rn50.data.batches import PrefetchBuffer
+
+    initialize = PrefetchBuffer.__init__
+
+    def patched(self, batches, replicas, spare=None):
+        initialize(self, batches, replicas, spare)
+        if spare is not None:
+            before(self, "_place", action, call=number)
+
+    PrefetchBuffer.__init__ = patched
 
 
 def send(name, moment, to="supervisor"):
@@ -126,16 +141,16 @@ def log_compiles_and_await(count):
     """Holds the run after its first step until that many programs have been compiled ahead."""
     import jax
 
-    from rn50.runner.programs import Programs
+    from rn50.trainer import Trainer
 
-    compile_ahead = Programs.compile_ahead
+    compile_ahead = Trainer._compile_ahead
 
     def awaited(self, step):
         compile_ahead(self, step)
-        assert len([job.result() for job in self._precompiler._jobs.values()]) == count
+        assert len([task.result() for task in self.precompiler._tasks.values()]) == count
 
     jax.config.update("jax_log_compiles", True)
-    Programs.compile_ahead = awaited
+    Trainer._compile_ahead = awaited
 
 
 def decode_in_processes():
@@ -161,14 +176,14 @@ def spoil_fused_norm():
 
 
 def lack_cuda():
-    from rn50.cluster.hardware import cuda
+    from rn50.cluster import cuda
 
     cuda.jax_has_cuda = lambda: False
 
 
 def hang_with_peer_to_peer(folder, hangs):
     """Takes the GPU's way through start-up on CPU devices, with the real probe in its child."""
-    from rn50.cluster.startup import connection, runtime, transport
+    from rn50.startup import connection, runtime, transport
 
     connect, run_killably, start = connection.connect, transport.run_killably, runtime.start
     try_in_child = connection.try_in_child
@@ -196,25 +211,35 @@ def slow_compiler(flag_file, seconds):
 
 
 def forbid_steps_while(flag_file):
-    from rn50.runner.programs import Programs
+    from rn50.loop.compiling import MappedStep
 
-    use = Programs._use
+    initialize = MappedStep.__init__
 
-    def checked(*arguments):
-        use(*arguments)
-        assert not Path(flag_file).exists(), "Another process is still compiling."
+    class Checked:
+        def __init__(self, mapped):
+            self.mapped, self.lower = mapped, mapped.lower
 
-    Programs._use = checked
+        def __call__(self, *arguments):
+            assert not Path(flag_file).exists(), "Another process is still compiling."
+            return self.mapped(*arguments)
+
+    def patched(self, *arguments, **options):
+        initialize(self, *arguments, **options)
+        self._mapped = Checked(self._mapped)
+
+    MappedStep.__init__ = patched
 
 
 def be_impatient():
-    from input_pipeline import retrying
+    from rn50 import store
 
-    retrying.patience_seconds = 1
+    store.retry_seconds = 1
 
 
 def slow_reader(seconds):
-    before_batch("each", lambda: time.sleep(seconds), job.HostBatches, "training")
+    from rn50.data.batches import StreamedBatches
+
+    before_batch("each", lambda: time.sleep(seconds), StreamedBatches, "training")
 
 
 def pause(flag_file, moment, starts=None):
@@ -255,7 +280,7 @@ def fill_disk():
 
 
 def fill_disk_for_metrics():
-    from rn50.reporting.metrics import MetricsWriter
+    from rn50.reporting.reporter import MetricsWriter
 
     def action():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "metrics.jsonl")
@@ -268,29 +293,29 @@ def let_replicas_drift(by, start=0):
     from jax import lax
 
     from rn50.parallel.reduction import AXIS
-    from rn50.runner import programs
+    from rn50.training.step import TrainStep
 
-    step = programs.train_step
+    step = TrainStep.__call__
 
-    def drifting(recipe, state, batch):
-        state, metrics = step(recipe, state, batch)
+    def drifting(self, state, batch):
+        state, metrics = step(self, state, batch)
         device = lax.axis_index(AXIS)
         change = by * (device == 0) + 1e-6 * device
         state.params["stem"]["kernel"] *= 1 + change * (state.step > start)
         return state, metrics
 
-    programs.train_step = drifting
+    TrainStep.__call__ = drifting
 
 
 def leave_room(room):
-    from rn50.data import resident_batches
+    from rn50.data import resident
 
-    resident_batches.free_bytes = lambda *_: room
+    resident.free_bytes = lambda *_: room
 
 
 def leave_room_for_a_shard():
     """Too little for a device to keep all the images whole, and enough for its part."""
-    from rn50.data.residency import Footprint
+    from rn50.data.resident import Footprint
 
     store_in = Footprint.store_in
     Footprint.store_in = lambda self, _: store_in(self, self.total_bytes(self.train))
@@ -299,44 +324,46 @@ def leave_room_for_a_shard():
 def run_out_of_memory_at(size):
     import jax
 
-    from rn50.runner.programs import Programs
+    from rn50.loop.compiling import MappedStep
 
-    train_step = Programs.train_step
+    train_step = MappedStep.__call__
 
     def limited(self, state, batch):
         if batch.images.shape[-2] >= size:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory.")
         return train_step(self, state, batch)
 
-    Programs.train_step = limited
+    MappedStep.__call__ = limited
 
 
 def pretend(**facts):
-    from rn50.cluster.hardware import memory
+    from rn50 import resolve
+    from rn50.cluster import host
 
     if "version" in facts:
-        job.VERSION = facts["version"]
+        resolve.VERSION = facts["version"]
     if "memory" in facts:
-        memory.read = lambda: memory.Memory(*facts["memory"])
+        host.read_memory = lambda: host.Memory(*facts["memory"])
 
 
 def record_batches(folder):
     """Stores the images that reach the devices, for each step and process."""
     import numpy as np
 
-    from rn50.runner.throughput import StepTracker
+    from rn50.loop.monitoring import StepTracker
+    from rn50.supervision import job
 
     feed = StepTracker.feed
 
     def recording(self, batches):
         for step, batch in enumerate(feed(self, batches), 1):
             images, labels = map(np.asarray, batch[:2])
-            np.save(f"{folder}/{step}-{self._peers.process}.npy", images[labels >= 0])
+            np.save(f"{folder}/{step}-{job.launch.process}.npy", images[labels >= 0])
             yield batch
 
     StepTracker.feed = recording
 
 
 if __name__ == "__main__":
-    before(job, "begin", lambda: exec(sys.argv[1]))
+    before(worker, "_run", lambda: exec(sys.argv[1]))
     main.run(sys.argv[2:])

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support import data
+from tests.support.data import decoded
 
 SYNSETS = ("n01440764", "n02102040", "n03000684")
 DEVKIT_NUMBERS = (2, 3, 1)  # The devkit's order is not the sorted one.
@@ -312,10 +313,9 @@ def index_of(path, *more, cache=None, **options):
 
 def contents(split):
     """Each example's label and pixels, in an order of their own."""
-    from input_pipeline.images import pictures
     from input_pipeline.loading import reading
 
-    images = [pictures.decode(c, True) for c in reading.read(split, np.arange(len(split)))]
+    images = [decoded(c, True) for c in reading.read(split, np.arange(len(split)))]
     pairs = zip(split.labels.tolist(), images, strict=True)
     return sorted((label, image.shape, image.tobytes()) for label, image in pairs)
 

@@ -1,4 +1,4 @@
-"""The tiny run with a network of one layer, for tests in which the network plays no part."""
+"""The tiny run with a model of one layer, for tests in which the model plays no part."""
 
 from benchmarks.faults.config import OneLayer
 from rn50.config import ModelConfig

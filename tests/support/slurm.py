@@ -1,4 +1,4 @@
-"""A real two-node Slurm from Debian's packages, in network and mount namespaces of its own."""
+"""A real two-node Slurm from Debian's packages, in model and mount namespaces of its own."""
 
 import contextlib
 import os
@@ -17,10 +17,10 @@ from tests.support import jobs
 NODES = {"node1": "127.0.0.1", "node2": "127.0.0.2"}
 
 
-def require(*programs):
+def require(*programs, root=True):
     """CI must not pass by skipping."""
     missing = [name for name in programs if not shutil.which(name)]
-    if missing or os.geteuid() != 0:
+    if missing or (root and os.geteuid() != 0):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"needs root and {', '.join(programs)}; run `make test-cluster` as root")
 

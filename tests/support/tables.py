@@ -5,7 +5,7 @@ import pytest
 from input_pipeline.errors import DataError
 from input_pipeline.indexing import digests, sources
 from input_pipeline.indexing.splitting import Splitting
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 from tests.support import data
 from tests.support.layouts import put
 
@@ -28,9 +28,9 @@ def table(path, *rows):
     return put(path, "".join(f"{','.join(map(str, row))}\n" for row in rows))
 
 
-def read(path, validation_labels=None, validation_path=None, **stated):
+def read(path, validation_labels=None, validation_path=None, **options):
     others = (other and str(other) for other in (validation_path, validation_labels))
-    return sources.locate(str(path), *others, Stated(**stated)).index(None)
+    return sources.locate(str(path), *others, LayoutOptions(**options)).index(None)
 
 
 def rows_of(index, root):
@@ -43,9 +43,9 @@ def rows_of(index, root):
     return [sorted(zip(s.names_from(root), map(classes, s.labels), strict=True)) for s in splits]
 
 
-def refusal(path, **stated):
+def refusal(path, **options):
     with pytest.raises(DataError) as caught:
-        read(path, **stated)
+        read(path, **options)
     return str(caught.value)
 
 

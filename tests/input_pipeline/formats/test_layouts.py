@@ -13,7 +13,7 @@ from tests.support.layouts import SYNSETS, TRAIN, VAL, assert_is_the_dataset, in
 
 
 def views(split):
-    """What the network is given, by label and then by brightness."""
+    """What the model is given, by label and then by brightness."""
     part = batches.Part(np.arange(len(split)), len(split))
     ((images, labels),) = batches.evaluation_batches(split, CenterCrop(16, 16), part)
     order = np.lexsort((images.mean((1, 2, 3)), labels))
@@ -148,10 +148,10 @@ def both_ways(files, root, archived):
     ],
 )
 def test_splits_wrappers_and_classes_are_told_apart(files, classes, validation, archived, tmp_path):
-    index = index_of(both_ways(files, tmp_path, archived), despite_doubts=True)
+    index = index_of(both_ways(files, tmp_path, archived), unchecked=True)
     assert (index.classes, len(index.validation)) == (classes, validation)
     is_ambiguous = {"bullet_train/day/0.jpg", "folds.csv"} & {name for name, _ in files}
-    assert bool(index.doubts) == bool(is_ambiguous)
+    assert bool(index.ambiguities) == bool(is_ambiguous)
 
 
 def test_what_is_left_out_or_assumed_is_noted(tmp_path):

@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 
 from input_pipeline.errors import DataError
-from input_pipeline.images import pictures
 from input_pipeline.loading import reading
 from tests.support import data, layouts, tables
+from tests.support.data import decoded
 from tests.support.layouts import SPLITS, SYNSETS, put
 
 MAGIC = struct.pack("<I", 0xCED7230A)
@@ -102,7 +102,7 @@ def test_avif_is_decoded(tmp_path):
     tables.photos(tmp_path, "{name}/{n}.avif", kind="AVIF")
     (content,) = reading.read(tables.read(tmp_path).train, np.array([0]))
     expected = np.asarray(data.picture(0, size=(8, 8)), float)
-    assert np.abs(pictures.decode(content, True) - expected).mean() < 20
+    assert np.abs(decoded(content, True) - expected).mean() < 20
 
 
 @pytest.mark.parametrize("endings", [[""], ["_0", "_1"], ["_00", "_10", "_01", "_11"]])
@@ -117,7 +117,7 @@ def test_theano_mpis_batches_keep_their_pixels_and_labels(endings, tmp_path):
         np.save(put(root / f"labels/{split}_labels.npy", ""), labels)
 
     index = layouts.index_of(root, scratch=tmp_path / "scratch")
-    found = [pictures.decode(content, True) for content in reading.read(index.train, np.arange(16))]
+    found = [decoded(content, True) for content in reading.read(index.train, np.arange(16))]
     np.testing.assert_array_equal(found, pixels.transpose(3, 1, 2, 0))
     assert index.train.labels.tolist() == index.validation.labels.tolist() == labels[:16].tolist()
 

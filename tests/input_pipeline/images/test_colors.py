@@ -1,4 +1,4 @@
-"""The network sees what a person would."""
+"""The model sees what a person would."""
 
 import cv2
 import numpy as np

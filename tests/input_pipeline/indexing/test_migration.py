@@ -4,8 +4,8 @@ import pytest
 
 from input_pipeline.indexing import migration, sources
 from input_pipeline.indexing.splitting import Splitting
+from input_pipeline.options import LayoutOptions
 from input_pipeline.parallel import no_progress
-from input_pipeline.stated import Stated
 from tests.support import tables
 
 
@@ -37,8 +37,8 @@ RELEASED = {
 }
 
 
-def found(root, fingerprint, is_first, **stated):
-    source = sources.locate(str(root), stated=Stated(**stated))
+def found(root, fingerprint, is_first, **options):
+    source = sources.locate(str(root), options=LayoutOptions(**options))
     return migration.manifest_with(
         fingerprint, source, Splitting(), is_first, root / "x", no_progress
     )
@@ -83,6 +83,6 @@ LATER = {
 
 @pytest.mark.parametrize("write", LATER)
 def test_so_is_the_second_releases(write, tmp_path):
-    stated = write(tmp_path)
-    assert tables.read(tmp_path, **stated).fingerprint() != LATER[write]
-    assert found(tmp_path, LATER[write], False, **stated).fingerprint() == LATER[write]
+    options = write(tmp_path)
+    assert tables.read(tmp_path, **options).fingerprint() != LATER[write]
+    assert found(tmp_path, LATER[write], False, **options).fingerprint() == LATER[write]

@@ -6,7 +6,7 @@ import pytest
 
 from input_pipeline.errors import DataError
 from input_pipeline.formats import folders as folder_format
-from input_pipeline.indexing import cache, sources
+from input_pipeline.indexing import manifest_file, sources
 from input_pipeline.loading import reading
 from tests.support import data
 
@@ -124,7 +124,7 @@ def test_folders_nested_past_the_limit_are_refused_before_their_end(small, index
 
 def test_an_index_that_other_code_has_cached_is_not_used(small, index_of, monkeypatch):
     index_of(small)
-    monkeypatch.setattr(cache, "_code_hash", lambda: "another")
+    monkeypatch.setattr(manifest_file, "_code_hash", lambda: "another")
     reports = []
     index_of(small, progress=lambda *report: reports.append(report))
     assert reports

@@ -9,7 +9,7 @@ import pytest
 
 from input_pipeline.errors import DataError
 from input_pipeline.indexing import sources
-from input_pipeline.stated import Stated
+from input_pipeline.options import LayoutOptions
 from tests.support.layouts import put
 from tests.support.tables import TRAIN, VAL, divided, photos, read, refusal, rows_of, table
 
@@ -341,7 +341,7 @@ def test_several_classes_in_a_cell_are_named_and_with_multi_label_read(write, tm
     labels = put(tmp_path / "t.csv", saved(rows[:-1], ("image", "tags")))
     assert "--config.data.multi_label" in refusal(labels)
     put(labels, saved(rows, ("image", "tags")))
-    source = sources.locate(str(labels), stated=Stated(multi_label=True))
+    source = sources.locate(str(labels), options=LayoutOptions(multi_label=True))
     for index in (source.index(tmp_path.parent / "cache") for _ in range(2)):
         assert rows_of(index, tmp_path)[0] == list(zip(files, map("+".join, SETS), strict=True))
         assert (index.classes, index.class_counts(index.train)) == (

@@ -6,8 +6,8 @@ import pytest
 
 from input_pipeline.errors import DataError
 from input_pipeline.indexing import sources
+from input_pipeline.options import LayoutOptions
 from input_pipeline.preparing import dataset_writer
-from input_pipeline.stated import Stated
 from tests.support.tables import TRAIN, VAL, photos, read, table
 
 TEST = {"ant": 4, "queen bee": 2, "é": 1}
@@ -60,7 +60,7 @@ def test_data_without_a_test_split_is_refused(tmp_path):
 def test_a_prepared_dataset_keeps_its_test_split_and_a_plan_gains_no_key_unasked(tmp_path):
     root = by_a_column(tmp_path / "data")
     for split, sizes in (("validation", VAL), ("test", TEST)):
-        source = sources.locate(str(root), stated=Stated(validation_split=split))
+        source = sources.locate(str(root), options=LayoutOptions(validation_split=split))
         receipt = dataset_writer.prepare(source, tmp_path / split)
         assert ("validation_split" in receipt["stated"]) == (split == "test")
         index = read(tmp_path / split, validation_split=split)

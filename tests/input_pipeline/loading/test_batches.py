@@ -13,9 +13,10 @@ from input_pipeline.images import pictures, resizing
 from input_pipeline.images.crops import CenterCrop, RandomCrop
 from input_pipeline.indexing import sources
 from input_pipeline.loading import batches, reading
-from input_pipeline.loading.batches import Part
 from input_pipeline.manifest import Split
+from input_pipeline.sampling import Part
 from tests.support import data, jobs
+from tests.support.data import decoded
 
 WHOLE = RandomCrop(32, min_area=1, max_aspect=1, flip=False)
 
@@ -173,12 +174,10 @@ def test_the_resize_differs_from_tensorflows_which_was_released_by_rounding(sour
     shapes = (1, 1), (2, 40_000), (17, 23), (96, 96), (333, 500)
     images = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
     if source == "photos":
-        images = [
-            pictures.decode(p.read_bytes(), False)[5:, 9:] for p, _ in data.shared_photos()[:8]
-        ]
-    resize = resizing.Antialiased() if antialias else resizing.Bilinear()
+        images = [decoded(p.read_bytes(), False)[5:, 9:] for p, _ in data.shared_photos()[:8]]
+    filter = resizing.Filter.ANTIALIASED if antialias else resizing.Filter.PLAIN
     for image, flip in itertools.product(images, (False, True)):
-        resize(image, found := np.empty((96, 96, 3), np.uint8), flip)
+        resizing.resize(image, found := np.empty((96, 96, 3), np.uint8), filter, flip)
         released = np.floor(tf.image.resize(image, [96, 96], antialias=antialias) + 0.5)
         errors = np.abs(found - (released[:, ::-1] if flip else released))
         assert errors.mean() < 0.3

@@ -9,7 +9,7 @@ import pytest
 from input_pipeline.errors import DataError, DecoderLostError
 from input_pipeline.images.crops import CenterCrop, RandomCrop
 from input_pipeline.loading import batches, decoder_processes, loaders
-from input_pipeline.loading.batches import Part
+from input_pipeline.sampling import Part
 from tests.support import data, layouts
 
 

@@ -12,10 +12,11 @@ from input_pipeline.images import pictures
 from input_pipeline.images.crops import RandomCrop
 from input_pipeline.indexing import sources
 from input_pipeline.loading import batches, reading, square_store
-from input_pipeline.loading.batches import Part
 from input_pipeline.loading.square_store import Squares
-from input_pipeline.preparing import dataset_writer, disk_space, square_writer
+from input_pipeline.preparing import dataset_writer, square_writer
+from input_pipeline.sampling import Part
 from rn50.parallel.cropping import Uncropped, cropped
+from rn50.text import in_units
 from tests.support import data, jobs, layouts
 
 SIDE = 64
@@ -150,7 +151,7 @@ def test_it_says_first_how_much_disk_it_needs_and_refuses_too_little(
     prepare(folders, tmp_path / "out", side=256, announce=announce)
     written = sum(path.stat().st_size for path in (tmp_path / "out").rglob("*") if path.is_file())
     ((text, shards),) = said
-    assert (f"needs {disk_space.in_units(written)} more" in text, shards) == (True, [])
+    assert (f"needs {in_units(written)} more" in text, shards) == (True, [])
 
     usage = shutil.disk_usage(tmp_path)._replace(free=int(0.95 * written))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from input_pipeline.errors import DataError
-from input_pipeline.images import pictures
 from input_pipeline.indexing import sources
 from input_pipeline.loading import reading
 from input_pipeline.preparing import dataset_writer
 from tests.support import data, jobs, layouts
+from tests.support.data import decoded
 from tests.support.layouts import index_of
 
 
@@ -81,7 +81,7 @@ def test_downscaling_keeps_the_shape_and_the_orientation_and_names_bad_images(tm
     split = index_of(tmp_path / "out").train
     shrunk, kept = reading.read(split, np.argsort(split.labels))
     expected = np.rot90(np.asarray(large.resize((75, 50)), int), -1)
-    assert np.abs(pictures.decode(shrunk, upright=True) - expected).mean() < 3
+    assert np.abs(decoded(shrunk, upright=True) - expected).mean() < 3
     assert kept == small
 
 

@@ -5,10 +5,9 @@ import pytest
 
 import rn50
 from rn50 import paths
-from rn50.commands import train
-from rn50.commands.options import Options
+from rn50.cli.commands import options_of
 from rn50.config import DataConfig
-from rn50.data import datasets
+from rn50.data import locating
 from rn50.errors import InputError
 from tests.support import data, jobs
 
@@ -110,7 +109,7 @@ def test_a_url_is_refused_in_python_and_in_the_environment(monkeypatch):
     monkeypatch.setenv("RN50_CACHE", "gs://bucket/cache")
     for use in (
         lambda: rn50.load_weights(Path("gs://bucket/run")),
-        lambda: datasets.locate(DataConfig()),
+        lambda: locating.locate(DataConfig()),
         lambda: paths.cache_dir("indexes"),
     ):
         with pytest.raises(InputError, match=r"gs://?bucket/\w+ is a URL"):
@@ -130,12 +129,12 @@ def test_a_runs_record_repeats_it_and_an_idle_setting_is_named(reference, tmp_pa
     task = jobs.rn50("train", *flags, f"--workdir={tmp_path}").expect()
     assert "optimizer.power=3.0 has no effect" in task.err
     assert jobs.losses(tmp_path) == jobs.losses(reference)
-    (options := train.define_flags()).parse(flags)
+    (options := options_of("train")).parse(flags)
     assert str(options.run_folder()) == "runs/reference-again"
 
 
 def test_a_boolean_setting_takes_a_truth_value_and_never_a_path():
-    options = Options("", config_is_optional=True, takes_paths=True)
+    options = options_of("data")
     options.parse(["--config.data.flip", "a.jpg", "--config.allow_changes", "False", "b.jpg"])
     assert options.overrides == ["--config.data.flip", "--config.allow_changes=False"]
     assert options.paths == ["a.jpg", "b.jpg"]

@@ -1,8 +1,8 @@
 import flax.linen as nn
 import pytest
 
-from rn50 import paths
-from rn50.config import Config, advice, config_file, settings
+from rn50 import config_file, paths
+from rn50.config import Config, advice, settings
 
 
 @pytest.mark.parametrize("name", paths.bundled_configs())

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from rn50 import files, paths
-from rn50.config import Config, config_file, neighbours, settings
+from rn50 import config_file, files, paths
+from rn50.config import Config, local_imports, settings
 from rn50.errors import InputError
+from rn50.store import Store
 
 
 def test_overrides_reach_every_kind_of_field():
@@ -117,7 +118,7 @@ def test_a_config_imports_its_neighbours_which_hide_nothing_installed(tmp_path, 
     [("config.json", {"loss": "focal"}, "name of loss, focal"), ("other.json", {}, "not a run's")],
 )
 def test_a_record_that_cannot_repeat_its_run_says_why(name, values, message, tmp_path):
-    files.write_json(tmp_path / "config.json", {"config": values})
+    files.write_json(Store(tmp_path), "config.json", {"config": values})
     path = (tmp_path / "config.json").rename(tmp_path / name)
     with pytest.raises(InputError, match=message):
         config_file.load(str(path))
@@ -185,4 +186,16 @@ def test_a_config_that_is_built_on_another_file_knows_all_that_it_came_from(tmp_
     )
     config_file.load(str(tmp_path / "mine.py"))
     names = "mine.py", "base/mine.py", "early.py", "late.py"
-    assert neighbours.used() == {name: tmp_path / name for name in names}
+    assert local_imports.used() == {name: tmp_path / name for name in names}
+
+
+@pytest.mark.parametrize(
+    "error", ["RuntimeError('Connection refused')", "OSError(111, 'Connection refused')"]
+)
+def test_a_config_that_fails_is_run_once(error, tmp_path):
+    (path := tmp_path / "mine.py").write_text(
+        f"with open({str(tmp_path / 'runs')!r}, 'a') as runs: runs.write('x')\nraise {error}"
+    )
+    with pytest.raises(InputError, match=r"line 2: .*Connection refused"):
+        config_file.load(str(path))
+    assert (tmp_path / "runs").read_text() == "x"

@@ -2,10 +2,10 @@ import csv
 
 import pytest
 
-from rn50.cluster.supervision.peers import Peers
+from rn50.commands import data
 from rn50.config import Config
-from rn50.data import datasets, inspection, manifests
-from rn50.storage.outputs import Output
+from rn50.data import locating, manifests
+from rn50.outputs import Output
 from tests.support import jobs, layouts, tables
 
 ODD = {"=cmd": 3, 'a, "b"': 3, "007": 2, "10": 11, "2": 2, "two\nlines": 2, "n01440764 tench": 2}
@@ -19,11 +19,11 @@ LAYOUTS = {
 
 
 def index_of(config):
-    return manifests.for_training(config, datasets.locate(config.data), Peers()).kept.manifest
+    return manifests.for_a_job(config, locating.locate(config.data), None, None).kept.manifest
 
 
 def assert_the_list_gives_it_back(config, file):
-    inspection.inspect(config, Peers(), False, None, Output(file, "data"))
+    data.inspect(config, False, None, Output(file, "data"))
     before, config.data.labels = index_of(config), str(file)
     config.data.holdout_seed = 7
     assert index_of(config).fingerprint() == before.fingerprint()

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_check, steps
-from rn50.cluster.supervision.peers import Peers
+from rn50.commands import bench
 from rn50.config import tuning
-from rn50.diagnostics import benchmark, tuner
+from rn50.diagnostics import tuner
 from tests.support import jobs
 
 TINY = f"--config={jobs.TINY}", "--config.data.path=synthetic"
@@ -24,11 +24,11 @@ TINY = f"--config={jobs.TINY}", "--config.data.path=synthetic"
 )
 def test_the_bottleneck(seconds, expected):
     parts = "input", "step", "all-reduce", "together"
-    assert benchmark.bottleneck(dict(zip(parts, seconds, strict=True))) == expected
+    assert bench.bottleneck(dict(zip(parts, seconds, strict=True))) == expected
 
 
 def test_only_a_device_well_under_the_median_is_an_outlier():
-    rows = benchmark.device_rows([("a", [100, 130]), ("b", [91, 89, 100])], tolerance=10)
+    rows = bench.device_rows([("a", [100, 130]), ("b", [91, 89, 100])], tolerance=10)
     assert [(row["host"], row["device"]) for row in rows if row["outlier"]] == [("b", 1)]
 
 
@@ -60,7 +60,7 @@ def test_tuning_keeps_only_what_is_both_faster_and_right():
             )
 
     def kept(usual):
-        trials = tuner.search(tuning.choose(usual, "gpu"), Form, "bfloat16", Peers())
+        trials = tuner.search(tuning.choose(usual, "gpu"), Form, "bfloat16")
         return [str(trial.tuning) for trial in trials if trial.is_kept]
 
     assert kept("fused_norm,folded_norm") == ["plain", "fused_norm,folded_norm", "fused_norm"]
@@ -89,7 +89,7 @@ def test_tuning_finds_a_hand_written_gradient_that_is_wrong():
     assert result["flag"] == "--config.model.tuning=plain"
 
 
-@pytest.mark.cluster
+@pytest.mark.faults
 def test_accepting_nodes_scales_and_fails_on_a_slow_device():
     flags, port = [*TINY, "--config.devices=2", "--seconds=1", "--accept"], jobs.free_port()
     tasks = [
@@ -101,7 +101,7 @@ def test_accepting_nodes_scales_and_fails_on_a_slow_device():
     assert [row["devices"] for row in json.loads(leader.out)["scaling"]] == [1, 2, 4]
 
 
-@pytest.mark.cluster
+@pytest.mark.faults
 def test_nodes_that_need_a_fallback_are_not_accepted(tmp_path):
     flags = "--config.devices=2", "--config.network.check_timeout=20", "--seconds=1", "--accept"
     fault = f"hang_with_peer_to_peer('{tmp_path}', hangs=True)"

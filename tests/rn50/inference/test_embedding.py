@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 import rn50
 from rn50.errors import InputError
-from rn50.inference import forward_pass
+from rn50.inference import predict
 from tests.support import data, jobs
 
 
@@ -61,7 +61,7 @@ def test_frames_differ_and_a_closed_pil_image_is_named(reference, tmp_path):
 
 
 def test_a_network_compiles_once_and_still_follows_its_weights(reference, monkeypatch, caplog):
-    monkeypatch.setattr(forward_pass, "_kept", {})
+    monkeypatch.setattr(predict, "_kept", {})
     weights, image = rn50.load_weights(reference), Image.new("RGB", (20, 30), "red")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         before = rn50.predict(weights, image)

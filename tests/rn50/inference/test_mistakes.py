@@ -17,10 +17,11 @@ from PIL import Image
 import rn50
 from input_pipeline.images.colors import DEFAULT
 from input_pipeline.manifest import Manifest
-from rn50.inference import mistakes, totals
+from rn50.inference import mistakes
 from rn50.inference.evaluate import Result
-from rn50.reporting.records import EvalRecord
-from rn50.storage.outputs import Output
+from rn50.outputs import Output
+from rn50.runs.metrics import EvalRecord
+from rn50.training import evaluation
 from tests.support import data, jobs, tables
 from tests.support.layouts import put
 
@@ -104,8 +105,10 @@ def test_many_classes_get_pairs_and_can_be_limited_to_the_datas(reference, folde
 
 def test_average_precision_is_scikit_learns():
     own = np.array([0, 0, 1, 1], bool)  # The example in its manual, and then a tie.
-    assert totals.average_precision(np.array([0.1, 0.4, 0.35, 0.8]), own) == pytest.approx(5 / 6)
-    assert totals.average_precision(np.array([0.1, 0.8, 0.8, 0.8]), own) == pytest.approx(2 / 3)
+    assert evaluation.average_precision(np.array([0.1, 0.4, 0.35, 0.8]), own) == pytest.approx(
+        5 / 6
+    )
+    assert evaluation.average_precision(np.array([0.1, 0.8, 0.8, 0.8]), own) == pytest.approx(2 / 3)
 
 
 @pytest.mark.optimised

@@ -4,7 +4,7 @@ import pytest
 
 from input_pipeline.loading.preloading import Crops
 from rn50.config import DataConfig
-from rn50.data.residency import Footprint
+from rn50.data.resident import Footprint
 from rn50.errors import InputError
 from rn50.parallel import resident
 from rn50.parallel.layout import Layout
@@ -18,7 +18,7 @@ SHAPE = 4, 3, 1, 2, 40  # Devices, steps, microbatches, groups and images.
 @pytest.mark.parametrize("stride", [1, 4], ids=["spread", "all on one shard"])
 def test_a_batch_has_the_images_that_it_names(shards, stride, monkeypatch):
     monkeypatch.setattr(resident, "_BLOCK_BYTES", 20 * 12)
-    store, seen = resident.Store(len(PIXELS), (2, 2), shards), []
+    store, seen = resident.ResidentImages(len(PIXELS), (2, 2), shards), []
     images = store.load(jax.devices(), PIXELS.__getitem__, lambda *done: seen.append(done))
     assert (images.nbytes, seen[-1]) == (4 * store.device_bytes, (store.rows[0],) * 2)
 
@@ -36,7 +36,7 @@ def test_a_batch_has_the_images_that_it_names(shards, stride, monkeypatch):
 
 def imagenet_on(devices):
     layout = Layout(256 * devices, 32, 1, devices)
-    return Footprint(DataConfig(), layout, resident.Store(1_281_167, (256, 256)), 50_000)
+    return Footprint(DataConfig(), layout, resident.ResidentImages(1_281_167, (256, 256)), 50_000)
 
 
 def test_imagenets_squares_take_32_gb_of_each_of_8_cards_and_too_few_are_told_how_many():

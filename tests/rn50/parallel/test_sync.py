@@ -1,6 +1,5 @@
 """The sync rules in the real step, on a linear model whose gradient NumPy can follow."""
 
-import functools
 import re
 
 import flax.linen as nn
@@ -8,11 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.steps import update_of
 from rn50.config import Config
-from rn50.parallel import independent_replicas
 from rn50.parallel.layout import Layout
-from rn50.training.recipe import Recipe
-from rn50.training.step import train_step
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = (
@@ -60,17 +57,15 @@ class Rig:
         optimizer.momentum, optimizer.nesterov, optimizer.weight_decay = 0.5, False, 0
         for key, value in sync.items():
             setattr(config.sync, key, value)
-        self.recipe = Recipe.from_config(config, 3, 56, "float32")
-        self.replicas = independent_replicas.replicas_for(
-            self.recipe.rule, self.recipe.state_shapes, jax.devices()[:3]
-        )
-        self.step = self.replicas.updating(functools.partial(train_step, self.recipe))
-        self.first = kernel_of((initial := self.recipe.initial_state()).params)
+        self.update = update_of(config, 3, 56, "float32")
+        self.replicas = self.update.rule.replicas(self.update.state_shapes, jax.devices()[:3])
+        self.step = self.replicas.updating(self.update)
+        self.first = kernel_of((initial := self.update.initial_state()).params)
         self.state = self.replicas.put(jax.device_get(initial))
 
     def batch(self, step):
         labels = np.where(SLOTS >= 0, LABELS[step][SLOTS], -1)
-        return next(self.replicas.prefetch([(IMAGES[step][SLOTS], labels)]))
+        return self.replicas.place((IMAGES[step][SLOTS], labels))
 
     def advance(self, step):
         """Every replica's state, and the consensus kernel."""
@@ -117,7 +112,7 @@ def test_gosgd_follows_its_equations_and_its_weights_sum_to_1():
     )
     for step in range(7):
         local_updates(kernels, velocities, step)
-        senders, distance = rig.recipe.rule.draw(step + 1, 3)
+        senders, distance = rig.update.rule.draw(step + 1, 3)
         weights[np.flatnonzero(senders)] /= 2
         for sender, x, w in [(n, kernels[n].copy(), weights[n]) for n in np.flatnonzero(senders)]:
             peer = (sender + distance) % 3
@@ -152,4 +147,4 @@ def test_between_exchanges_nothing_travels(rule):
     ],
 )
 def test_what_an_average_step_sends(sync, fraction):
-    assert Rig(**sync).recipe.rule.traffic(devices=4) == fraction
+    assert Rig(**sync).update.rule.traffic(devices=4) == fraction

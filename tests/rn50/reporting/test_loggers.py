@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from input_pipeline import retrying
-from rn50 import loggers
+from rn50 import loggers, store
 from rn50.errors import InputError
 from rn50.reporting.logger_threads import Loggers
 from tests.support import jobs
@@ -16,7 +15,7 @@ RUN = loggers.RunInfo("0123", Path("run"), {})
 
 
 def test_a_logger_that_raises_exits_or_hangs_costs_one_warning_each(monkeypatch, caplog):
-    monkeypatch.setattr(retrying, "patience_seconds", 0.5)
+    monkeypatch.setattr(store, "retry_seconds", 0.5)
     rows, never = [], threading.Event()
     own = [
         lambda row: 1 / 0,

@@ -11,12 +11,13 @@ import pytest
 
 import rn50
 from rn50 import files
-from rn50.reporting import charts, times
 from rn50.reporting.console import Bar
 from rn50.reporting.history import History
-from rn50.reporting.metrics import MetricsWriter
-from rn50.reporting.records import EvalRecord, TrainRecord
-from rn50.reporting.reporter import Reporter
+from rn50.reporting.page import Line, svg
+from rn50.reporting.reporter import MetricsWriter, Reporter
+from rn50.runs import metrics
+from rn50.runs.metrics import EvalRecord, TrainRecord
+from rn50.store import Store
 from tests.support import jobs
 
 
@@ -52,7 +53,9 @@ def test_a_run_ends_with_a_page_of_its_own_numbers_that_needs_no_other_file(refe
     assert heights == pytest.approx([heights[0] + scale * (x - losses[0]) for x in losses], abs=1)
     assert any("jax 0." in text for text in page.texts)
     assert all(
-        seconds > 0 for kind, seconds in times.read_seconds(reference).items() if kind != "input"
+        seconds > 0
+        for kind, seconds in metrics.read_seconds(Store(reference)).items()
+        if kind != "input"
     )
 
 
@@ -81,10 +84,10 @@ def test_a_table_of_runs_is_printed_and_written_and_near_scores_lie_apart(refere
         rows = [
             row | {"top1": top1 if row["step"] == 12 else 0.05} for row in rn50.read_metrics(run)
         ]
-        files.write_lines(run / files.METRICS, rows)
-        stored = files.read_json(run / files.CONFIG)
+        files.write_lines(Store(run), files.METRICS, rows)
+        stored = files.read_json(Store(run), files.CONFIG)
         stored["config"]["batch_size"] = batch
-        files.write_json(run / files.CONFIG, stored)
+        files.write_json(Store(run), files.CONFIG, stored)
     task = jobs.rn50("report", "a", "=b", "--csv=t.csv", "--over=epoch", cwd=tmp_path).expect()
     header, *shown = (line.split() for line in task.out.splitlines()[:3])
     assert [(row[0], row[header.index("top1")]) for row in shown] == [
@@ -111,7 +114,7 @@ def test_a_chart_can_run_over_epochs_or_the_time_of_the_steps(tmp_path):
 
 def test_a_long_or_flat_series_is_drawn_small_and_inside_its_chart():
     for values in ([0.0], [3.0] * 100_000, [-1e-9, 5e6]):
-        page = Page(charts.svg([charts.Line("", list(enumerate(values, 1)), "red")], "g"))
+        page = Page(svg([Line("", list(enumerate(values, 1)), "red")], "g"))
         (line,), (*_, width, height) = page.lines(), map(float, page.tags[0][1]["viewbox"].split())
         assert 0 < len(line) <= 500
         assert all(0 <= x <= width and 0 <= y <= height for x, y in line)
@@ -126,7 +129,7 @@ def test_validation_at_chance_while_training_learns_points_at_the_labels(
 ):
     sizes = {"total_steps": 4, "steps_per_epoch": 1, "batch_size": 1, "devices": 1, "classes": 1000}
     with Bar.shown() as bar, caplog.at_level(logging.WARNING):
-        reporter = Reporter(MetricsWriter(tmp_path, 0), bar, times.Times(), **sizes)
+        reporter = Reporter(MetricsWriter(Store(tmp_path), 0), bar, metrics.Times(), **sizes)
         for step in range(1, 5):
             reporter.record(TrainRecord(step, loss, 0.1, 1, 0, 0, {"top1": trained}))
             reporter.record_eval(EvalRecord(step, 7.0, top1, top1, 50_000))

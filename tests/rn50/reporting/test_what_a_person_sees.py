@@ -7,8 +7,9 @@ import sys
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rn50.reporting.metrics import MetricsWriter
-from rn50.reporting.records import EvalRecord, TrainRecord
+from rn50.reporting.reporter import MetricsWriter
+from rn50.runs.metrics import EvalRecord, TrainRecord
+from rn50.store import Store
 from tests.support import data, jobs
 
 
@@ -72,12 +73,12 @@ def test_the_run_folder_holds_what_is_promised_with_format_versions(reference):
 
 
 def test_a_resume_leaves_each_row_once_even_after_a_line_was_cut_short(tmp_path):
-    first = MetricsWriter(tmp_path, 0)
+    first = MetricsWriter(Store(tmp_path), 0)
     for step in (1, 2, 3):
         first.write(TrainRecord(step, step / 2, 0.1, 10, 0, 0))
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"kind": "train", "st')
-    second = MetricsWriter(tmp_path, 1)
+    second = MetricsWriter(Store(tmp_path), 1)
     second.write(TrainRecord(2, 8.0, 0.1, 10, 0, 0))
     second.write(EvalRecord(2, float("nan"), 0, 0, 5))
     assert jobs.losses(tmp_path) == [(1, 0.5), (2, 8.0)]

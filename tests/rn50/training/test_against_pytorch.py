@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import rn50
+from benchmarks.steps import update_of
 from rn50.config import Config, tuning
 from rn50.parallel.replicas import Replicas
 from rn50.parallel.state import TrainState
 from rn50.training import loss_scaling
-from rn50.training.recipe import Recipe
-from rn50.training.step import train_step
 from tests.support import data
 
 pytestmark = pytest.mark.slow
@@ -26,18 +25,19 @@ def variables():
     return rn50.load_weights("hf:timm/resnet50.a1_in1k").variables
 
 
-def recipe_for(form):
+def update_for(form):
     config = Config(batch_size=8, group_size=8)
+    config.data.mean, config.data.std = (0, 0, 0), (1 / 255,) * 3  # Images are fed as they are.
     config.optimizer.momentum, config.optimizer.weight_decay = 0.9, 1e-4
     config.optimizer.absolute_learning_rate = 2e-6
     config.optimizer.warmup_epochs, config.optimizer.final_fraction = 0, 1.0  # It is constant.
-    return Recipe.from_config(config, 1000, 8, "float32", form)
+    return update_of(config, 1000, 8, "float32", form)
 
 
 @FORMS
 def test_logits(variables, form):
     expected = np.load(data.needs_shared("resnet50_a1_logits.npy"))
-    logits = jax.jit(functools.partial(recipe_for(form).model.apply, train=False))(
+    logits = jax.jit(functools.partial(update_for(form).model.apply, train=False))(
         variables, IMAGES
     )
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
@@ -45,24 +45,23 @@ def test_logits(variables, form):
 
 @FORMS
 def test_four_losses(variables, form):
-    recipe = recipe_for(form)
-    recipe.config.data.mean, recipe.config.data.std = (0, 0, 0), (1 / 255,) * 3  # Fed as they are.
+    update = update_for(form)
     params = variables["params"]
-    replicas = Replicas(recipe.state_shapes, jax.devices()[:1])
+    replicas = Replicas(update.state_shapes, jax.devices()[:1])
     state = replicas.put(
         TrainState(
             np.int32(0),
             params,
             variables["batch_stats"],
-            recipe.optimizer(0.0).init(params),
+            update.optimizer(0.0).init(params),
             loss_scaling.initial(),
         )
     )
-    step = replicas.updating(functools.partial(train_step, recipe))
+    step = replicas.updating(update)
     batch = IMAGES[None, None, None], np.arange(0, 800, 100, dtype=np.int32)[None, None, None]
 
     losses = []
-    for on_devices in replicas.prefetch([batch] * 4):
+    for on_devices in map(replicas.place, [batch] * 4):
         state, metrics = step(state, on_devices)
         losses.append(float(metrics.loss))
     np.testing.assert_allclose(losses, [9.00752, 8.90167, 8.77487, 8.62790], atol=2e-3, rtol=0)

@@ -12,11 +12,11 @@ import pytest
 import safetensors.numpy
 
 import rn50
+from benchmarks.steps import update_of
 from rn50.config import OptimizerConfig
 from rn50.models.layers import ConvNorm
 from rn50.models.resnet import Block
-from rn50.training import color_jitter, objective, optimizers, rand_augment
-from rn50.training.recipe import Recipe
+from rn50.training import augmentation, objective, optimizers, rand_augment
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def theirs(folder):
 
 
 def recipe_of(name, **settings):
-    return Recipe.from_config(rn50.load_config(name, **settings), 5, 1_281_167, "float32")
+    return update_of(rn50.load_config(name, **settings), 5, 1_281_167, "float32")
 
 
 def test_each_of_randaugments_operations(theirs):
@@ -72,7 +72,7 @@ def test_randaugments_draws(theirs):
 
 
 def test_each_of_colour_jitters_operations_and_their_order(theirs):
-    apply = functools.partial(jax.jit(color_jitter.apply), changes=np.array([-0.3, 0.2, 0.4]))
+    apply = functools.partial(jax.jit(augmentation.jittered), changes=np.array([-0.3, 0.2, 0.4]))
     image = in_turn = theirs["image"]
     for number in (2, 0, 1):
         found = apply(image, np.array([number]))
@@ -91,8 +91,8 @@ def test_lamb(theirs):
     def tree(columns):
         return {"kernel": columns[:, :4], "bias": columns[:, 4]}
 
-    recipe, params = recipe_of("a3"), tree(theirs["first"])
-    optimizer = optimizers.build(recipe.config.optimizer, recipe.schedule.peak_learning_rate)
+    update, params = recipe_of("a3"), tree(theirs["first"])
+    optimizer = optimizers.build(update.config.optimizer, update.schedule.peak_learning_rate)
     state = optimizer.init(params)
     for grad in theirs["grads"]:
         updates, state = optimizer.update(tree(grad), state, params)
@@ -103,22 +103,22 @@ def test_lamb(theirs):
 
 
 def test_each_blocks_stochastic_depth_and_layer_decay(theirs):
-    recipe, skips = recipe_of("a2", model__name="resnet50d", data__train_size=32), []
+    update, skips = recipe_of("a2", model__name="resnet50d", data__train_size=32), []
 
     def noting(call, args, kwargs, context):
         if isinstance(context.module, Block):
             skips.append(context.module.skip_probability)
         return call(*args, **kwargs)
 
-    variables, images = recipe.state_shapes.variables, np.zeros((1, 32, 32, 3), np.float32)
-    train = functools.partial(recipe.model.apply, train=True, mutable=True)
+    variables, images = update.state_shapes.variables, np.zeros((1, 32, 32, 3), np.float32)
+    train = functools.partial(update.classifier.module.apply, train=True, mutable=True)
     with nn.intercept_methods(noting):
         jax.eval_shape(
             lambda *given: train(*given, rngs={"dropout": jax.random.key(0)}), variables, images
         )
     np.testing.assert_allclose(skips, theirs["skips"])
 
-    layers = list(dict.fromkeys(path[0] for path in recipe.forward_order))
+    layers = list(dict.fromkeys(path[0] for path in update.forward_order))
     config = OptimizerConfig(transform=optax.scale, layer_decay=0.75)
     optimizer, ones = (
         optimizers.build(config, 1.0, layers=lambda: layers),

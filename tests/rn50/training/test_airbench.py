@@ -1,6 +1,5 @@
 """The `airbench94` config, against the same recipe in PyTorch and against its description."""
 
-import functools
 import itertools
 import os
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
+from benchmarks.steps import update_of
 from configs import airbench94
 from rn50 import seams
 from rn50.config import tuning
 from rn50.parallel.replicas import Replicas
-from rn50.training.recipe import Recipe
-from rn50.training.step import train_step
+from rn50.training import preparation
 from tests.support import data, jobs
 
 BATCH = 24
@@ -31,22 +30,24 @@ def test_three_steps_are_pytorchs(tmp_path):
     config = airbench94.get_config()
     config.batch_size = config.group_size = BATCH
     config.augment.translate, config.augment.custom = 0, None
-    recipe = Recipe.from_config(config, 10, 25 * BATCH, "float32", tuning.CPU)
+    update = update_of(config, 10, 25 * BATCH, "float32", tuning.CPU)
     images, labels = smooth_noise(3 * BATCH), np.arange(3 * BATCH, dtype=np.int32) % 10
-    first = recipe.initial_state(sample=lambda count: (images, labels))
+    first = preparation.first_state(update, None, lambda count: (images, labels))
     images, labels = images.reshape(3, BATCH, 32, 32, 3), labels.reshape(3, BATCH)
 
-    replicas = Replicas(recipe.state_shapes, jax.devices()[:1])
-    step, state = replicas.updating(functools.partial(train_step, recipe)), replicas.put(first)
+    replicas = Replicas(update.state_shapes, jax.devices()[:1])
+    step, state = replicas.updating(update), replicas.put(first)
     losses, history = [], [jax.device_get(first.variables)]
     on_host = zip(images[:, None, None, None], labels[:, None, None, None], strict=True)
-    for batch in replicas.prefetch(on_host):
+    for batch in map(replicas.place, on_host):
         state, metrics = step(state, batch)
         losses.append(float(metrics.loss))
         history.append(jax.tree.map(np.array, replicas.get(state).variables))
     found = traverse_util.flatten_dict(jax.tree.map(lambda *a: np.stack(a), *history), sep="/")
 
-    np.savez(tmp_path / "in.npz", images=recipe.normalize(images), labels=labels, **found)
+    np.savez(
+        tmp_path / "in.npz", images=update.classifier.normalize(images), labels=labels, **found
+    )
     script = Path(__file__).with_name("airbench_in_pytorch.py")
     command = [os.environ["TORCH_PYTHON"], script, tmp_path / "in.npz", tmp_path / "out.npz"]
     jobs.Task(command, env={"PYTHONPATH": data.ROOT}).expect()

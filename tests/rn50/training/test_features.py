@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from rn50.config import Config, ModelConfig, config_file, tuning
+from benchmarks.steps import update_of
+from rn50 import config_file
+from rn50.config import Config, ModelConfig, tuning
 from rn50.config.settings import to_dict
 from rn50.errors import InputError
 from rn50.models.inception import InceptionResNetV2
 from rn50.models.kernels import pooling
 from rn50.parallel.layout import Layout
 from rn50.parallel.replicas import Replicas
-from rn50.training import eval_step, objective, trial
-from rn50.training.recipe import Recipe
-from rn50.training.step import train_step
+from rn50.training import objective, preparation
 from tests.support import data, jobs
 
 RNG = np.random.default_rng(0)
@@ -28,20 +28,20 @@ LABELS = RNG.integers(0, 10, 16, dtype=np.int32)
 EXAMPLE = str(data.ROOT / "examples/own_network.py")
 
 
-def recipe_with(file=jobs.TINY, **settings):
+def update_with(file=jobs.TINY, **settings):
     config = config_file.load(str(file), jobs.overrides(settings))
-    return Recipe.from_config(config, 10, 70, "float32", tuning.GPU)
+    return update_of(config, 10, 70, "float32", tuning.GPU)
 
 
-def rig(recipe, devices):
-    replicas = Replicas(recipe.state_shapes, jax.devices()[:devices])
-    slots = Layout.of(recipe.config, 1, devices).slots(0)
-    batch = next(replicas.prefetch([(IMAGES[slots], np.where(slots >= 0, LABELS[slots], -1))]))
-    return replicas, replicas.updating(functools.partial(train_step, recipe)), batch
+def rig(update, devices):
+    replicas = Replicas(update.state_shapes, jax.devices()[:devices])
+    slots = Layout.of(update.config, 1, devices).slots(0)
+    batch = replicas.place((IMAGES[slots], np.where(slots >= 0, LABELS[slots], -1)))
+    return replicas, replicas.updating(update), batch
 
 
-def states(recipe, devices=1, steps=1):
-    (replicas, step, batch), found = rig(recipe, devices), [jax.device_get(recipe.initial_state())]
+def states(update, devices=1, steps=1):
+    (replicas, step, batch), found = rig(update, devices), [jax.device_get(update.initial_state())]
     packed = replicas.put(found[0])
     for _ in range(steps):
         packed, _ = step(packed, batch)
@@ -56,8 +56,8 @@ def assert_same_update(one, other):
 
 
 def test_batch_norm_across_devices_is_that_of_one_large_group_also_with_padding():
-    synced = states(recipe_with(sync__batch_norm=True), devices=3)
-    assert_same_update(synced[1], states(recipe_with(group_size=16))[1])
+    synced = states(update_with(sync__batch_norm=True), devices=3)
+    assert_same_update(synced[1], states(update_with(group_size=16))[1])
 
 
 @pytest.mark.slow
@@ -68,21 +68,21 @@ def test_augmentation_dropout_and_a_users_loss_give_the_same_update_on_any_devic
         "augment__cutmix_alpha": 1,
         "augment__erase_probability": 0.5,
     }
-    accumulated = states(recipe_with(EXAMPLE, device_batch_limit=8, **settings))
-    assert_same_update(states(recipe_with(EXAMPLE, **settings), devices=3)[1], accumulated[1])
+    accumulated = states(update_with(EXAMPLE, device_batch_limit=8, **settings))
+    assert_same_update(states(update_with(EXAMPLE, **settings), devices=3)[1], accumulated[1])
 
 
 def test_a_users_loss_is_the_one_that_the_step_minimises():
-    recipe = recipe_with(EXAMPLE, label_smoothing=0)
+    update = update_with(EXAMPLE, label_smoothing=0)
     logits = np.log([[0.25, 0.75] + [1e-9] * 8])
-    assert objective.losses(recipe.config, logits, np.eye(10)[[0]]) == pytest.approx(
+    assert objective.losses(update.config, logits, np.eye(10)[[0]]) == pytest.approx(
         -(0.75**2) * np.log(0.25), rel=1e-5
     )
 
     # The mean of class 3's logit has a gradient of 1 for that class's bias, and of 0 for the rest.
     config = config_file.load(EXAMPLE, jobs.overrides({"batch_size": 16, "group_size": 16}))
     config.loss = lambda logits, targets: logits[:, 3]
-    _, stepped = states(Recipe.from_config(config, 10, 70, "float32"))
+    _, stepped = states(update_of(config, 10, 70, "float32"))
     np.testing.assert_allclose(stepped.opt_state["momentum"].trace["head"]["bias"], np.eye(10)[3])
 
 
@@ -98,7 +98,7 @@ def test_a_users_module_that_fails_only_in_training_is_refused_at_once():
 
     config = Config(model=ModelConfig(module=Synced))
     with pytest.raises(InputError, match=r"model\.module fails .* unbound axis name"):
-        trial.run(Recipe.from_config(config, 10, 1024, "float32"))
+        preparation.check_shapes(update_of(config, 10, 1024, "float32"))
 
 
 def test_numpys_numbers_and_a_functions_arguments_are_stored_as_plain_values():
@@ -109,20 +109,20 @@ def test_numpys_numbers_and_a_functions_arguments_are_stored_as_plain_values():
 
 
 def test_what_is_off_leaves_no_trace_in_the_program():
-    recipe = recipe_with()
-    replicas, step, batch = rig(recipe, devices=2)
-    packed = replicas.put(jax.device_get(recipe.initial_state()))
+    update = update_with()
+    replicas, step, batch = rig(update, devices=2)
+    packed = replicas.put(jax.device_get(update.initial_state()))
     program = step.lower(packed, batch).as_text()
     assert not [
         op for op in ("threefry", "case", "while", "gather", "partition_id") if op in program
     ]
-    stats = sum(leaf.size for leaf in jax.tree.leaves(recipe.state_shapes.batch_stats))
-    assert packed["float32"].size == 2 * recipe.parameter_count + stats + 1
+    stats = sum(leaf.size for leaf in jax.tree.leaves(update.state_shapes.batch_stats))
+    assert packed["float32"].size == 2 * update.parameter_count + stats + 1
 
 
 def test_the_moving_average_follows_its_equation_and_frozen_layers_stay_as_they_are():
     settings = {"ema__decay": 0.75, "ema__every_steps": 2, "optimizer__warmup_epochs": 0.25}
-    first, *later = states(recipe_with(model__freeze="stem,stage1", **settings), steps=4)
+    first, *later = states(update_with(model__freeze="stem,stage1", **settings), steps=4)
     for step, state in enumerate(later, 1):
         weights = ravel_pytree(state.variables)[0]
         if step == 1:  # The warm-up.
@@ -139,11 +139,13 @@ def test_the_moving_average_follows_its_equation_and_frozen_layers_stay_as_they_
 
 
 def test_a_frozen_norm_keeps_to_its_running_statistics():
-    recipe = recipe_with(model__freeze="backbone")
-    variables, images = recipe.initial_state().variables, recipe.normalize(IMAGES)
-    in_training, _ = jax.jit(lambda: recipe.model.apply(variables, images, True, mutable=True))()
+    update = update_with(model__freeze="backbone")
+    variables, images = update.initial_state().variables, update.classifier.normalize(IMAGES)
+    in_training, _ = jax.jit(
+        lambda: update.classifier.module.apply(variables, images, True, mutable=True)
+    )()
     np.testing.assert_allclose(
-        in_training, jax.jit(lambda: recipe.model.apply(variables, images, False))()
+        in_training, jax.jit(lambda: update.classifier.module.apply(variables, images, False))()
     )
 
 
@@ -154,18 +156,16 @@ def test_blurpool_is_the_binomial_filter_and_adds_no_weights():
     )
     expected = (windows * np.outer([1, 2, 1], [1, 2, 1]) / 16).sum((-2, -1))
     np.testing.assert_allclose(pooling.blur(jnp.asarray(x)), expected, atol=1e-6)
-    recipes = recipe_with(), recipe_with(model__blur_pool=True)
-    variables = recipes[0].initial_state().variables
-    plain, blurred = (
-        jax.jit(functools.partial(eval_step.logits_of, r))(variables, IMAGES) for r in recipes
-    )
+    updates = update_with(), update_with(model__blur_pool=True)
+    variables = updates[0].initial_state().variables
+    plain, blurred = (jax.jit(r.classifier.logits)(variables, IMAGES) for r in updates)
     assert np.abs(plain - blurred).max() > 1e-3
 
 
 def test_flip_averaging_is_the_mean_of_both_views():
-    recipes = recipe_with(), recipe_with(data__eval_flip=True)
-    variables = recipes[0].initial_state().variables
-    plain, both = (jax.jit(functools.partial(eval_step.logits_of, r, variables)) for r in recipes)
+    updates = update_with(), update_with(data__eval_flip=True)
+    variables = updates[0].initial_state().variables
+    plain, both = (jax.jit(functools.partial(r.classifier.logits, variables)) for r in updates)
     np.testing.assert_allclose(
         both(IMAGES), (plain(IMAGES) + plain(IMAGES[:, :, ::-1])) / 2, atol=1e-6
     )
@@ -173,7 +173,7 @@ def test_flip_averaging_is_the_mean_of_both_views():
 
 def test_inception_resnet_v2_has_pytorchs_parameters():
     config = config_file.load("inception_resnet_v2", jobs.overrides({"data__train_size": 75}))
-    assert Recipe.from_config(config, 1000, 1024, "float32").parameter_count == 55_843_464
+    assert update_of(config, 1000, 1024, "float32").parameter_count == 55_843_464
 
 
 @pytest.mark.slow
@@ -225,8 +225,8 @@ def test_inception_resnet_v2_runs_at_its_least_size_and_is_left_no_pixels_below_
 )
 def test_what_cannot_work_is_refused_by_name(file, settings, message):
     def set_up():
-        recipe = recipe_with(file, **settings)
-        return recipe.state_shapes, Layout.of(recipe.config, 1, 1)
+        update = update_with(file, **settings)
+        return update.state_shapes, Layout.of(update.config, 1, 1)
 
     with pytest.raises(InputError, match=message):
         set_up()

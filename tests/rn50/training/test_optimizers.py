@@ -6,10 +6,10 @@ import optax
 import pytest
 from numpy.linalg import norm
 
+from benchmarks.steps import update_of
 from rn50.config import Config, OptimizerConfig
 from rn50.parallel.reduction import AXIS
 from rn50.training import optimizers
-from rn50.training.recipe import Recipe
 
 MOMENTUM, BETA2, EPSILON = 0.9, 0.8, 0.01
 
@@ -96,7 +96,7 @@ def test_five_steps_follow_the_equations(equations, settings):
 def test_devices_whose_norms_differ_still_make_the_same_update(settings):
     """Unequal gradients in the second column stand in for sums that were added in another order."""
     config = Config(optimizer=OptimizerConfig(**settings))
-    optimizer = Recipe.from_config(config, 10, 10_000, "float32").optimizer(1.0)
+    optimizer = update_of(config, 10, 10_000, "float32").optimizer(1.0)
     params = {"kernel": np.ones((2, 2), np.float32)}
     grads = {"kernel": np.array([[[1, 2]] * 2, [[1, -3]] * 2], np.float32)}
     update = jax.pmap(lambda own: optimizer.update(own, optimizer.init(params), params)[0], AXIS)

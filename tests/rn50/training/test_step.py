@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from benchmarks.steps import update_of
 from rn50.config import tuning
-from rn50.inference.totals import add_up, to_record
 from rn50.parallel.layout import Layout
 from rn50.parallel.replicas import Replicas
 from rn50.parallel.state import LossScale
+from rn50.runs.metrics import EvalRecord
 from rn50.training import loss_scaling
-from rn50.training.eval_step import eval_step, label_ranks
-from rn50.training.recipe import Recipe
-from rn50.training.step import train_step
+from rn50.training.evaluation import add_up, eval_step, label_ranks, scores_of
 from tests.support import tiny_config
 
 RNG = np.random.default_rng(0)
@@ -30,15 +29,15 @@ class Rig:
     """Three devices for four groups, so a third of the step is padding."""
 
     def __init__(self, precision):
-        self.recipe = Recipe.from_config(tiny_config.get_config(), 10, 70, precision, tuning.GPU)
-        self.initial = jax.device_get(self.recipe.initial_state())
-        self.replicas = Replicas(self.recipe.state_shapes, jax.devices()[:3])
-        self.step = self.replicas.updating(functools.partial(train_step, self.recipe))
+        self.update = update_of(tiny_config.get_config(), 10, 70, precision, tuning.GPU)
+        self.initial = jax.device_get(self.update.initial_state())
+        self.replicas = Replicas(self.update.state_shapes, jax.devices()[:3])
+        self.step = self.replicas.updating(self.update)
 
     def batch(self, count=16):
         slots = Layout(16, 4, local_devices=3).slots(0)
         labels = np.where((slots >= 0) & (slots < count), LABELS[slots], -1)
-        return next(self.replicas.prefetch([(IMAGES[slots], labels)]))
+        return self.replicas.place((IMAGES[slots], labels))
 
     def after_one_step(self):
         state, metrics = self.step(self.replicas.put(self.initial), self.batch())
@@ -81,7 +80,7 @@ def test_running_statistics_match_numpy_with_several_groups_and_padding(rig):
 
 
 def test_the_loss_and_the_gradient_are_those_of_the_groups_taken_one_by_one(rig):
-    model, initial = rig.recipe.model.clone(tuning=tuning.PLAIN), rig.initial
+    model, initial = rig.update.classifier.module.clone(tuning=tuning.PLAIN), rig.initial
 
     @jax.jit
     @jax.value_and_grad
@@ -131,7 +130,7 @@ def test_float16_matches_float32_and_an_overflow_on_one_device_changes_only_the_
     images, labels = map(np.asarray, half.batch()[:2])
     images = images.astype(np.float32)
     images[1] *= 1e6
-    spoiled = next(half.replicas.prefetch([(images, labels)]))
+    spoiled = half.replicas.place((images, labels))
     for factor, lowered, diverged in ((2**15, 2**14, False), (1, 1, True)):
         before = state._replace(loss_scale=LossScale(np.float32(factor), np.int32(7)))
         packed, metrics = half.step(half.replicas.put(before), spoiled)
@@ -148,12 +147,14 @@ def test_the_loss_scale_doubles_after_2000_steady_steps_but_is_bounded():
 
 
 def test_evaluation_matches_numpy_and_counts_no_padding(rig):
-    step = rig.replicas.reading(functools.partial(eval_step, rig.recipe))
+    step = rig.replicas.reading(functools.partial(eval_step, rig.update.classifier, {}))
     sums_of = functools.partial(step, rig.replicas.put(rig.initial))
-    record = to_record(7, add_up(sums_of, [rig.batch(), rig.batch(), rig.batch(count=5)]))
+    record = EvalRecord.of(
+        7, scores_of(add_up(sums_of, [rig.batch(), rig.batch(), rig.batch(count=5)]))
+    )
 
     variables = {"params": rig.initial.params, "batch_stats": rig.initial.batch_stats}
-    logits = jax.jit(functools.partial(rig.recipe.model.apply, train=False))(
+    logits = jax.jit(functools.partial(rig.update.classifier.module.apply, train=False))(
         variables, numpy_input()
     )
     seen = np.r_[0:16, 0:16, 0:5]

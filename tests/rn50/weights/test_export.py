@@ -9,13 +9,15 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from jax import lax
 
 import rn50
 from rn50.config import Config, settings
-from rn50.config.tuning import PLAIN
 from rn50.errors import InputError
-from rn50.training import networks
-from rn50.weights.trained import KEYS, Weights
+from rn50.inference import onnx_graph
+from rn50.models.classifier import Classifier
+from rn50.models.spec import KEYS, ModelSpec
+from rn50.weights.trained import Weights
 from tests.support import jobs
 from tests.support.data import ROOT
 
@@ -25,7 +27,7 @@ CLASSES = ("ant", "=bee", "é")
 def random_weights(config, size):
     """Every norm has statistics of its own, and scales that keep the logits near 1."""
     config.data.train_size = config.data.eval_size = size
-    rng, model = np.random.default_rng(0), networks.build(config, len(CLASSES), PLAIN)
+    rng, classifier = np.random.default_rng(0), Classifier(ModelSpec.of(config, CLASSES))
 
     def draw(path, leaf):
         if path[-1].key in ("var", "scale"):
@@ -34,7 +36,7 @@ def random_weights(config, size):
             max(leaf.size / leaf.shape[-1], 25) ** 0.5
         )
 
-    variables = jax.tree.map_with_path(draw, networks.evaluation_shapes(model, size))
+    variables = jax.tree.map_with_path(draw, classifier.variable_shapes())
     own = {key: value for key, value in settings.to_dict(config).items() if key in KEYS}
     return Weights("random", {"batch_stats": {}} | variables, CLASSES, own, _config=config)
 
@@ -97,6 +99,48 @@ def test_one_in_half_precision_becomes_float32(tmp_path):
     (logits,) = session.run(None, {"images": images.transpose(0, 3, 1, 2)})
     expected = weights.model.apply(weights.variables, images, train=False)
     np.testing.assert_allclose(logits, expected, atol=0.01)
+
+
+WINDOW = (1, 2, 2, 1)
+ODD_FORMS = {
+    "negative padding": lambda x: nn.Conv(4, (3, 3), padding=((-1, -1), (0, 0)))(x),
+    "a pool with negative padding": lambda x: nn.max_pool(x, (2, 2), padding=((-1, 0), (0, 0))),
+    "a pool of mostly padding": lambda x: nn.avg_pool(x, (2, 2), padding=((2, 2), (0, 0))),
+    "a pool over channels": lambda x: lax.reduce_window(
+        x, 0.0, lax.add, (1, 1, 1, 2), WINDOW, "VALID"
+    ),
+    "a stride over channels": lambda x: lax.reduce_window(
+        x, 0.0, lax.add, WINDOW, (1, 1, 1, 2), "VALID"
+    ),
+    "a reduction over no axes": lambda x: lax.reduce_sum(x, ()),
+}
+
+
+def weights_with(layer):
+    class Odd(nn.Module):
+        classes: int
+
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.Dense(self.classes)(layer(x).mean((1, 2)))
+
+    config = Config()
+    config.model.module = Odd
+    return random_weights(config, 8)
+
+
+@pytest.mark.parametrize("form", ODD_FORMS)
+def test_a_form_that_onnx_lacks_is_refused(form, tmp_path):
+    with pytest.raises(InputError, match=r"uses a form of .*, which rn50 cannot write as ONNX"):
+        rn50.export(weights_with(ODD_FORMS[form]), tmp_path / "w.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_that_onnxs_checker_rejects_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(onnx_graph._ELEMENTWISE, "tanh", "Not")  # It takes only truth values.
+    with pytest.raises(InputError, match="in a form that ONNX rejects"):
+        rn50.export(weights_with(jnp.tanh), tmp_path / "w.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 class Sorting(nn.Module):

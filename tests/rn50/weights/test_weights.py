@@ -10,12 +10,15 @@ import pytest
 from safetensors.numpy import load, save_file
 
 import rn50
+from benchmarks.steps import update_of
 from rn50.config import Config
 from rn50.errors import InputError
-from rn50.storage.checkpoints import Checkpoints
-from rn50.training.networks import COLLECTIONS
-from rn50.training.recipe import Recipe
-from rn50.weights import classes, loading, naming, pickles, tensor_files, transfer
+from rn50.models import resnet
+from rn50.models.classifier import Classifier
+from rn50.models.spec import COLLECTIONS, ModelSpec
+from rn50.runs.checkpoints import Checkpoints
+from rn50.store import Store
+from rn50.weights import classes, loading, pytorch, tensor_files, trained
 from tests.support import jobs
 
 
@@ -149,7 +152,7 @@ def test_a_run_gives_the_weights_that_reached_its_target(target, expected, refer
     stored = json.loads((run / "config.json").read_text())
     stored["config"]["target_top1"] = target
     (run / "config.json").write_text(json.dumps(stored))
-    checkpoints = Checkpoints(run)
+    checkpoints = Checkpoints(Store(run))
     state, about = checkpoints.load(12)
     state["ema"] = jax.tree.map(np.zeros_like, {key: state[key] for key in COLLECTIONS})
     checkpoints.delete(12)
@@ -184,23 +187,24 @@ def test_classes_match_by_synset_or_by_words_and_never_by_chance():
 def test_init_from_keeps_the_head_only_for_classes_that_it_knows(reference):
     weights, config = loading.load(str(reference)), Config()
     config.model.name = "resnet8"
-    recipe = Recipe.from_config(config, 2, 1024, "float32")
-    kept = transfer.first_variables(weights, recipe, ["cat", "ant"])["params"]["head"]
+    update = update_of(config, 2, 1024, "float32")
+    kept = first_variables(weights, config, ["cat", "ant"])["params"]["head"]
     np.testing.assert_array_equal(
         kept["kernel"], weights.variables["params"]["head"]["kernel"][:, [2, 0]]
     )
-    state = jax.device_get(
-        recipe.initial_state(transfer.first_variables(weights, recipe, ["cat", "dog"]))
-    )
+    state = jax.device_get(update.initial_state(first_variables(weights, config, ["cat", "dog"])))
     assert not state.params["head"]["bias"].any()
     jax.tree.map(np.testing.assert_array_equal, state.batch_stats, weights.variables["batch_stats"])
     config.model.name = "resnet18"
     with pytest.raises(
         InputError, match=r"does not fit resnet18: \w+/stage1_block1/conv1/\w+ is \(16,\)"
     ):
-        transfer.first_variables(
-            weights, Recipe.from_config(config, 2, 1024, "float32"), ["a", "b"]
-        )
+        first_variables(weights, config, ["a", "b"])
+
+
+def first_variables(weights, config, classes):
+    spec = ModelSpec.of(config, classes)
+    return trained.first_variables(weights, spec, Classifier(spec).variable_shapes())
 
 
 def test_transformers_names_become_torchvisions():
@@ -210,7 +214,7 @@ def test_transformers_names_become_torchvisions():
         "resnet.encoder.stages.0.layers.0.shortcut.normalization.x": "layer1.0.downsample.1.x",
         "classifier.1.weight": "fc.weight",
     }
-    assert list(naming.standard(dict.fromkeys(names))) == list(names.values())
+    assert list(map(resnet.TORCH.standard, names)) == list(names.values())
 
 
 def under(prefix, tensors, **head):
@@ -257,9 +261,7 @@ def test_a_backbone_is_found_under_any_prefix_and_starts_a_run(kind, tensors, tm
     del whole["params"]["head"]
     config = Config()
     config.model.name = "resnet18"
-    first = transfer.first_variables(
-        weights, Recipe.from_config(config, 2, 1024, "float32"), ["a", "b"]
-    )
+    first = first_variables(weights, config, ["a", "b"])
     jax.tree.map(np.testing.assert_array_equal, first, whole)
     with pytest.raises(InputError, match="is a backbone with no linear head"):
         rn50.export(weights, tmp_path / "out.safetensors")
@@ -273,7 +275,7 @@ def test_a_lone_linear_head_is_kept_in_the_network_or_beside_it(layer, tensors, 
 
 
 def test_two_networks_are_refused(tensors, tmp_path):
-    with pytest.raises(InputError, match="several networks, under left and right"):
+    with pytest.raises(InputError, match="several models, under left and right"):
         loaded(under("left.", tensors) | under("right.", tensors), tmp_path)
 
 
@@ -318,8 +320,8 @@ def test_pytorchs_checkpoints_load_for_their_weights_only(tensors, tmp_path, mon
         pytest.skip("needs TORCH_PYTHON, a Python that has torchvision, timm and safetensors")
     expected = loaded(tensors, tmp_path).variables
     jobs.Task([python, "-c", SAVE_CHECKPOINTS], cwd=tmp_path).expect()
-    monkeypatch.setattr(pickles.importlib.util, "find_spec", lambda _: True)
-    monkeypatch.setattr(pickles.sys, "executable", python)
+    monkeypatch.setattr(pytorch.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(pytorch.sys, "executable", python)
     for name in ("timm.pth.tar", "torchvision.pth"):
         found = loading.load(str(tmp_path / name)).variables
         jax.tree.map(np.testing.assert_array_equal, found, expected)

@@ -1,1 +1,0 @@
-"""What this host has: GPUs, cores and memory."""

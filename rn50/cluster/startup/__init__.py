@@ -1,1 +1,0 @@
-"""From a config to a running JAX: choosing devices, checking the host and the all-reduce."""

@@ -1,4 +1,0 @@
-"""How a job never hangs. Each process forks into a `supervisor` and its `worker`.
-
-The supervisors connect to the `arbiter` in process 0, which decides how the job ends.
-"""

@@ -1,0 +1,1 @@
+"""What the training loop calls on: compiling its steps, watching them, and saving."""

@@ -1,1 +1,0 @@
-"""Puts a training run together and drives it. Read `train` and `loop` first."""

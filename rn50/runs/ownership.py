@@ -1,0 +1,133 @@
+"""Which job a run folder belongs to, and how that job notices when it no longer does."""
+
+import logging
+import os
+import socket
+import time
+import uuid
+from pathlib import Path
+from typing import IO
+
+from rn50 import files, store
+from rn50.errors import InputError, RunError
+from rn50.store import Store
+from rn50.supervision import job
+
+_log = logging.getLogger(__name__)
+_LOCK_FILE = ".lock"
+_LOCK_SECONDS = 3  # A job that was just killed may hold it for a moment more.
+_SHARING_SECONDS = 15  # For a network file system to show a new file on another host.
+_SILENCE_SECONDS = 20  # A job that lives rewrites its status every 5.
+
+
+class Lease:
+    """A job's hold on a run folder.
+
+    `named` is whatever has the folder's name. Once the folder is taken, `held` is pinned to it, so
+    no write can land in another folder that has been given the name since.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.named = self.held = Store(path)
+        self._lock: IO[bytes] | None = None
+        self._mark: files.Json | None = None
+        self._last_job: tuple[files.Json | None, files.Json | None] | None = None
+
+    def take(self) -> None:
+        """Makes and locks the folder, or raises `InputError` if another job has it."""
+        if self.held is self.named:
+            self.held = self.named.create().pinned()
+            try:
+                self._lock = self.held.lock(_LOCK_FILE, _LOCK_SECONDS)
+            except store.LockedError:
+                raise self._in_use() from None
+        holder = _holder(self.held)
+        # NFS and Lustre may lock on each host apart.
+        if not self._lock or (holder and not holder.endswith(f" on {socket.gethostname()})")):
+            self._require_no_sign_of_life()
+
+    def share(self) -> None:
+        """Marks the folder as this job's, and checks that every host sees it. All must call it."""
+        if job.is_leader():
+            self.take()
+            holder = f"process {os.getpid()} on {job.launch.host}"
+            self._mark = {"holder": holder, "token": uuid.uuid4().hex}
+            files.write_json(self.held, files.OWNER, self._mark)
+            self.require_own()
+        mark = job.from_leader("mark", self._mark)
+        if not job.is_leader():
+            self.held = self._once_marked(mark)
+        job.barrier("folder shared")
+        job.log_to(self.named.path, mark)
+
+    def require_own(self) -> None:
+        """In the leader, raises `RunError` if the folder has been moved, deleted or taken."""
+        if not self._mark or files.bears(self.named, self._mark):
+            return
+        now = self.held.path.resolve()  # Linux adds " (deleted)" to the name of one that is gone.
+        if files.bears(Store(now), self._mark):
+            problem = f"was moved to {now}"
+            remedy = f"Nothing is lost up to its last checkpoint: resume with --workdir={now}"
+        elif other := _holder(self.named):
+            problem = f"has been taken by another job{other}"
+            remedy = "Give each job its own --workdir."
+        else:
+            problem = "was deleted, emptied or moved to other storage"
+            remedy = (
+                "If you have it elsewhere, resume with that as --workdir. Here it would start anew."
+            )
+        raise RunError(
+            f"The run folder {self.named.path} {problem} while this job ran, so the job has "
+            f"stopped. {remedy}"
+        )
+
+    def _require_no_sign_of_life(self) -> None:
+        """Stands in for a lock. Once the last job's files are known, any others mean a new job."""
+
+        def signs() -> tuple[files.Json | None, files.Json | None]:
+            return files.read_json(self.held, files.OWNER), files.read_json(self.held, files.STATUS)
+
+        deadline, is_first_look = time.monotonic(), not self._last_job
+        self._last_job = known = self._last_job or signs()
+        if is_first_look and known[0] and _is_running(known[1]):
+            _log.info(f"Waiting to see whether the last job in {self.named.path} still runs.")
+            deadline += _SILENCE_SECONDS
+        while signs() == known:
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(0.5)
+        owner, status = self._last_job = signs()
+        has_just_ended = is_first_look and owner == known[0] and not _is_running(status)
+        if not has_just_ended:
+            raise self._in_use()
+
+    def _once_marked(self, mark: files.Json) -> Store:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while time.monotonic() < deadline:
+            self.named.refresh()
+            try:
+                if files.bears(self.named, mark) and files.bears(held := self.named.pinned(), mark):
+                    return held
+            except OSError as error:
+                if store.is_transient(error):
+                    raise
+            time.sleep(0.2)
+        raise InputError(
+            f"The run folder {self.named.path} is not the one that process 0 sees. "
+            "Give every process the same --workdir, on a file system that all hosts share."
+        )
+
+    def _in_use(self) -> InputError:
+        return InputError(
+            f"{self.named.path} is in use by another job{_holder(self.held)}. "
+            "Wait for it or stop it, or use another --workdir."
+        )
+
+
+def _is_running(status: files.Json | None) -> bool:
+    return bool((status or {}).get("state", "running") == "running")
+
+
+def _holder(run: Store) -> str:
+    owner = files.read_json(run, files.OWNER)
+    return f" ({owner['holder']})" if owner else ""

@@ -1,0 +1,1 @@
+"""From a config to a running JAX: choosing devices, and checking the host and the all-reduce."""

@@ -1,1 +1,0 @@
-"""What rn50 writes: the run folder, checkpoints and commands' output files."""

@@ -1,0 +1,302 @@
+"""Where the supervisors meet. It relays their exchanges, and alone decides how the job ends.
+
+One judge means one story: every log names the same first cause, not the transport error that
+followed from it. It runs in process 0's supervisor, and needs neither JAX nor a file system.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+from rn50.cluster.launchers import Launch, join_address
+from rn50.errors import HOW_TO_RESUME, InputError, StoppedError
+from rn50.store import Store
+from rn50.supervision.messages import (
+    BEAT_SECONDS,
+    MAX_MESSAGE_BYTES,
+    SILENT_BEATS,
+    Channel,
+    Heartbeat,
+    Outcome,
+    encode,
+)
+
+_SETTLE_SECONDS = 1.0  # For a cause to arrive after its own effects.
+_SUSPECT_BEATS = 5  # A host so long silent is the likely cause of another's crash.
+_STRAGGLER_SECONDS = 5.0  # For late starters to hear why the job is already over.
+_RETRY_SECONDS = 0.2
+
+
+@dataclasses.dataclass
+class _Member:
+    """A supervisor that has connected, and the last that was heard from it."""
+
+    process: int
+    name: str
+    channel: Channel
+    heartbeat: Heartbeat = dataclasses.field(default_factory=Heartbeat)
+    memory: str = "unknown"
+
+
+class Arbiter:
+    """Relays the processes' exchanges, agrees on a step to stop at, and names the first fault."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._members: dict[int, _Member] = {}
+        self._gathering: dict[int, tuple[str, Any]] = {}
+        self._held: dict[int, int] | None = None  # Each process's safe points, during a vote.
+        self._stop_reason: str | None = None
+        self._faults: list[tuple[bool, Outcome]] = []
+        self._all_arrived = asyncio.Event()
+        self._troubled = asyncio.Event()
+        self._verdict: Outcome | None = None
+
+    async def serve(self, channel: Channel) -> None:
+        """Handles one connection for as long as it lasts."""
+        messages = channel.messages()
+        match await anext(messages, None):
+            case ["hello", int(process), int(count), str(name)] if 0 <= process < count:
+                member = _Member(process, name, channel)
+            case _:
+                return channel.close()  # Not one of ours.
+        if refusal := self._refusal(member, count):
+            channel.send("verdict", refusal)
+            if not self._all_arrived.is_set():  # A stray process must not end a healthy job.
+                self._fault(refusal)
+            return None
+        self._members[process] = member
+        if len(self._members) == count:
+            self._all_arrived.set()
+        async for message in messages:
+            self._handle(member, message)
+        return self._fault(was_lost(name, process, member.heartbeat, member.memory), died=True)
+
+    async def judge(self) -> None:
+        """Watches the members until the job ends, and then tells them how."""
+        while not self._troubled.is_set():
+            try:
+                await asyncio.wait_for(self._troubled.wait(), BEAT_SECONDS)
+            except TimeoutError:
+                self._broadcast("beat", self._members[0].memory if 0 in self._members else "")
+                self._check_members()
+        if self._verdict is None:
+            await asyncio.sleep(_SETTLE_SECONDS if self._launch.count > 1 else 0)
+            self._verdict = self._first_cause()
+            await asyncio.wait(
+                [asyncio.create_task(self._all_arrived.wait())], timeout=_STRAGGLER_SECONDS
+            )
+        for process in sorted(self._members, reverse=True):  # Process 0 takes the arbiter with it.
+            self._members[process].channel.send("verdict", self._verdict)
+
+    def _handle(self, member: _Member, message: list[Any]) -> None:
+        match message:
+            case ["beat", heartbeat, memory]:
+                member.heartbeat, member.memory = Heartbeat(*heartbeat), memory
+            case ["gather", topic, value]:
+                self._gather(member, topic, value)
+            case ["request", stop_reason]:
+                self._start_vote(stop_reason)
+            case ["held", safe_points]:
+                self._count_vote(member, safe_points)
+            case ["fault", outcome, died]:
+                self._fault(Outcome(*outcome), died)
+
+    def _refusal(self, member: _Member, count: int) -> Outcome | None:
+        if self._troubled.is_set() and self._all_arrived.is_set():  # It was restarted at once.
+            return Outcome.of(
+                StoppedError(f"The job's last start is still ending. {HOW_TO_RESUME}")
+            )
+        if count != self._launch.count:
+            problem = f"expects {count} processes, and process 0 expects {self._launch.count}"
+        elif member.process in self._members:
+            problem = f"has the same id as {self._members[member.process].name.lower()}"
+        else:
+            return None
+        remedy = "Give each process its own --process_id, and each job its own port."
+        return Outcome.of(InputError(f"{member.name} {problem}. {remedy}"))
+
+    def _gather(self, member: _Member, topic: str, value: Any) -> None:
+        self._gathering[member.process] = topic, value
+        if len(self._gathering) < self._launch.count:
+            return
+        topics, values = zip(*(entry for _, entry in sorted(self._gathering.items())), strict=True)
+        self._gathering = {}
+        if len(set(topics)) > 1:
+            cause = f"The processes are out of step, at {' and '.join(sorted(set(topics)))}."
+            self._fault(Outcome.of(InputError(f"{cause} Give them all the same command.")))
+        elif topic == "end":
+            self._verdict = Outcome(*values[0])
+            self._troubled.set()
+        else:
+            for waiter in self._members.values():  # Its next beat may come after the next check.
+                waiter.heartbeat = waiter.heartbeat._replace(timeout_key=None)
+            self._broadcast("gathered", values)
+
+    def _start_vote(self, stop_reason: str | None) -> None:
+        """To act at one step, all hold still and say where they are. The furthest one decides."""
+        self._stop_reason = self._stop_reason or stop_reason
+        if not self._all_arrived.is_set():
+            self._stop_at_once()
+        elif self._held is None:
+            self._held = {}
+            self._broadcast("hold")
+
+    def _count_vote(self, member: _Member, safe_points: int) -> None:
+        assert self._held is not None
+        self._held[member.process] = safe_points
+        if len(self._held) == self._launch.count:
+            furthest, self._held = max(self._held.values()), None
+            if furthest == 0 and self._stop_reason:
+                self._stop_at_once()
+            else:
+                self._broadcast("act", furthest + 1, self._stop_reason)
+
+    def _stop_at_once(self) -> None:
+        cause = f"{self._stop_reason} No step was under way, so nothing is lost. {HOW_TO_RESUME}"
+        self._fault(Outcome.of(StoppedError(cause)))
+
+    def _check_members(self) -> None:
+        for member in self._members.values():
+            member.channel.silent_beats += 1
+            if member.channel.silent_beats > SILENT_BEATS:
+                self._fault(fell_silent(member.name, member.process), died=True)
+        overdue = [member for member in self._members.values() if member.heartbeat.timeout_key]
+        if overdue and not self._all_arrived.is_set():
+            self._fault(self._never_arrived(overdue[0].heartbeat))
+        elif stuck := [member for member in overdue if member.process not in self._gathering]:
+            self._fault(self._stall(stuck[0].heartbeat))
+
+    def _never_arrived(self, heartbeat: Heartbeat) -> Outcome:
+        launch = self._launch
+        missing = [str(process) for process in range(launch.count) if process not in self._members]
+        address = join_address(launch.coordinator_host(), launch.port)
+        return Outcome.of(
+            InputError(
+                f"Only {len(self._members)} of {launch.count} processes reached {address} in "
+                f"{heartbeat.idle_seconds} s ({heartbeat.timeout_key}). Missing: process "
+                f"{', '.join(missing[:16])}. Check that each was started with this address, and "
+                "that no firewall is in the way."
+            )
+        )
+
+    def _stall(self, overdue: Heartbeat) -> Outcome:
+        """One stuck process stops them all. It is the one that has come least far."""
+
+        def advance(member: _Member) -> tuple[bool, int, bool]:
+            waiting = member.process in self._gathering
+            return waiting, member.heartbeat.safe_points, member.heartbeat.on_devices
+
+        last, *others = sorted(self._members.values(), key=advance)
+        stalled = (
+            f"stalled while {last.heartbeat.doing}: no progress for {overdue.idle_seconds} s "
+            f"({overdue.timeout_key})."
+        )
+        if others and last.heartbeat.on_devices and advance(others[-1]) == advance(last):
+            hint = "None is behind, which points at a device or the interconnect: try rn50 doctor."
+            return Outcome.interrupted(f"Every process {stalled} {hint}", None)
+        return Outcome.interrupted(f"{last.name} {stalled}", last.process)
+
+    def _fault(self, outcome: Outcome, died: bool = False) -> None:
+        self._faults.append((died, outcome))
+        self._troubled.set()
+
+    def _first_cause(self) -> Outcome:
+        """A death makes others raise, often before it is noticed. So it outranks a crash."""
+        _, first = self._faults[0]
+        if first.state == "crashed":
+            deaths = [outcome for died, outcome in self._faults if died]
+            deaths += [
+                fell_silent(member.name, member.process, member.channel.silent_beats)
+                for member in self._members.values()
+                if member.channel.silent_beats >= _SUSPECT_BEATS
+            ]
+            # JAX aborts the peers of a killed process, so a kill also outranks an abort.
+            return min(deaths, key=lambda outcome: outcome.state == "crashed", default=first)
+        if first.state == "failed" and first.culprit is not None:
+            same = sum(outcome.cause == first.cause for _, outcome in self._faults)
+            if same >= min(2, len(self._members)):  # The leader may be busy with a last save.
+                return first._replace(culprit=None)
+            return first._replace(cause=f"{self._members[first.culprit].name}: {first.cause}")
+        return first
+
+    def _broadcast(self, *message: Any) -> None:
+        line = encode(*message)
+        for member in self._members.values():
+            member.channel.send_encoded(line)
+
+
+def was_lost(name: str, process: int, heartbeat: Heartbeat, memory: str) -> Outcome:
+    """The outcome for a process whose connection has ended without a word."""
+    cause = f"{name} was lost while {heartbeat.doing}: it was killed, or its host went down."
+    return Outcome.interrupted(f"{cause} Its host memory was {memory}.", process)
+
+
+def fell_silent(name: str, process: int, beats: int = SILENT_BEATS) -> Outcome:
+    """The outcome for a process that is still connected, and has not answered for `beats`."""
+    seconds = beats * BEAT_SECONDS
+    cause = f"{name} has not answered for {seconds} s: it is frozen, or its network is down."
+    return Outcome.interrupted(cause, process)
+
+
+@contextlib.asynccontextmanager
+async def hosting(launch: Launch) -> AsyncIterator[Channel]:
+    """Runs the arbiter, and gives process 0's own channel to it. A job of one opens no port."""
+    arbiter = Arbiter(launch)
+    ours, theirs = [await Channel.over(end) for end in socket.socketpair()]
+    async with contextlib.AsyncExitStack() as stack:
+        if launch.count > 1:
+            stack.callback((await _listen(arbiter, launch)).close)
+        if launch.rendezvous_file:
+            file = launch.rendezvous_file
+            Store(file.parent).write(file.name, launch.coordinator_host())
+            stack.callback(launch.rendezvous_file.unlink, missing_ok=True)
+        for job in (arbiter.serve(theirs), arbiter.judge()):
+            stack.callback(asyncio.create_task(job).cancel)
+        yield ours
+
+
+async def visit(launch: Launch) -> Channel:
+    """Connects to the arbiter. It tries until cancelled, since process 0 may start last."""
+    while True:
+        with contextlib.suppress(OSError):
+            return await Channel.to(launch.coordinator_host(), launch.port)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+def unreachable(launch: Launch, seconds: int) -> InputError:
+    """The error for a process that could not reach the arbiter in that many seconds."""
+    if launch.coordinator is None:
+        place = f"the address in {launch.rendezvous_file}"
+        remedy = "Start mpirun in a folder that all hosts share, or give --coordinator_address."
+    else:
+        place = join_address(launch.coordinator, launch.port)
+        remedy = "Check that it was started with this address, and that no firewall is in the way."
+    return InputError(
+        f"{launch.name}, one of {launch.count} processes, could not reach process 0 at {place} "
+        f"in {seconds} s (stall_timeout). {remedy}"
+    )
+
+
+async def _listen(arbiter: Arbiter, launch: Launch) -> asyncio.Server:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.CancelledError):  # asyncio would print it as an error.
+            await arbiter.serve(Channel(reader, writer))
+
+    try:
+        return await asyncio.start_server(
+            serve,
+            launch.listening_host(),
+            launch.port,
+            limit=MAX_MESSAGE_BYTES,
+            backlog=launch.count,
+        )
+    except OSError as error:
+        raise InputError(
+            f"Process 0 cannot listen at {join_address(launch.coordinator_host(), launch.port)}: "
+            f"{error.strerror.rpartition(': ')[2] if error.strerror else error}. Give "
+            "--coordinator_address with this host and a free port, and only one process the id 0."
+        ) from error

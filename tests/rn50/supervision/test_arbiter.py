@@ -1,0 +1,108 @@
+"""Races that real processes meet too rarely to test, played out one message at a time."""
+
+import asyncio
+import json
+
+from rn50.cluster.launchers import Launch
+from rn50.supervision import arbiter
+from rn50.supervision.arbiter import Arbiter
+from rn50.supervision.messages import Heartbeat, Outcome
+from tests.support import jobs
+
+
+class Member:
+    """Stands in for a supervisor's channel."""
+
+    def __init__(self, arbiter, process, count):
+        self.silent_beats, self.heard, self._said = 0, [], asyncio.Queue()
+        self._said.put_nowait(["hello", process, count, f"Process {process}"])
+        self.serving = asyncio.create_task(arbiter.serve(self))
+
+    async def messages(self):
+        while True:
+            yield await self._said.get()
+
+    async def say(self, *message):
+        self._said.put_nowait(json.loads(json.dumps(message)))
+        await asyncio.sleep(0)
+
+    def send(self, *message):
+        self.heard.append(message)
+
+    def send_encoded(self, line):
+        pass
+
+
+def verdict_after(events, count=3):
+    async def play():
+        arbiter = Arbiter(Launch(count=count))
+        members = [Member(arbiter, process, count) for process in range(count)]
+        await asyncio.sleep(0)
+        await events(arbiter, members)
+        await asyncio.wait_for(arbiter.judge(), 30)
+        return members[0].heard[-1][1]
+
+    return asyncio.run(play())
+
+
+def test_a_host_that_has_gone_quiet_outranks_the_crash_that_it_causes():
+    async def events(_, members):
+        members[2].silent_beats = 8
+        await members[1].say("fault", Outcome.crashed("NCCL gave up.", 1), False)
+
+    verdict = verdict_after(events)
+    assert (verdict.culprit, verdict.exit_code) == (2, 75)
+    assert "Process 2 has not answered for 8 s" in verdict.cause
+
+
+def test_a_failure_that_several_share_is_blamed_on_none():
+    async def events(_, members):
+        for process in (2, 1):
+            await members[process].say("fault", Outcome("failed", 1, "Diverged.", process), False)
+
+    assert verdict_after(events) == ("failed", 1, "Diverged.", None)
+
+
+def test_a_process_that_restarts_while_the_job_ends_is_told_to_try_again():
+    async def events(arbiter, members):
+        await members[1].say("fault", Outcome.interrupted("Killed.", 1), True)
+        await (again := Member(arbiter, 1, 3)).serving
+        assert again.heard[0][1].exit_code == 75
+
+    assert verdict_after(events).culprit == 1
+
+
+def test_a_long_wait_for_the_others_is_no_stall_once_it_is_over():
+    async def events(arbiter, members):
+        await members[1].say("beat", Heartbeat(idle_seconds=999, timeout_key="stall_timeout"), "")
+        for member in members:
+            await member.say("gather", "weights ready", None)
+        arbiter._check_members()
+        for member in members:
+            await member.say("gather", "end", Outcome("finished"))
+        assert not arbiter._faults
+
+    assert verdict_after(events).state == "finished"
+
+
+def test_junk_and_ids_out_of_range_change_nothing_and_print_nothing(caplog):
+    junk = [b"[" * 100_000, b"\xff\x00GET /", b'["hello"]', b'{"hello": 1}', b""]
+    junk += [json.dumps(["hello", process, 2, "a stray"]).encode() for process in (-1, 2, 99)]
+
+    async def play():
+        launch = Launch(count=2, port=jobs.free_port())
+        async with arbiter.hosting(launch) as own:
+            own.send("hello", 0, 2, "Process 0")
+            for line in junk:
+                reader, writer = await asyncio.open_connection("127.0.0.1", launch.port)
+                writer.write(line + b"\n")
+                assert await reader.read() == b""
+                writer.close()
+            _, silent = await asyncio.open_connection("127.0.0.1", launch.port)
+            (other := await arbiter.visit(launch)).send("hello", 1, 2, "Process 1")
+            for channel in (own, other):
+                channel.send("gather", "end", Outcome("finished"))
+            return silent, await anext(m async for m in own.messages() if m[0] == "verdict")
+
+    _, (_, verdict) = asyncio.run(asyncio.wait_for(play(), 60))
+    assert (verdict[0], caplog.text) == ("finished", "")

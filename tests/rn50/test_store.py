@@ -1,0 +1,91 @@
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from input_pipeline.loading import reading
+from rn50 import store
+from rn50.errors import StorageError
+from rn50.store import LockedError, Store, with_retries
+from tests.support import layouts
+
+
+def failing(function, number, every):
+    calls = []
+
+    def sometimes(*arguments):
+        calls.append(None)
+        if len(calls) % every == 0:
+            raise OSError(number, os.strerror(number))
+        return function(*arguments)
+
+    return sometimes
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO, errno.ETIMEDOUT])
+@pytest.mark.parametrize("layout", ["folders", "official archives"])
+def test_a_passing_error_is_never_a_bad_image(number, layout, tmp_path, monkeypatch):
+    split, pread = layouts.index_of(layouts.write(layout, tmp_path)).train, os.pread
+    expected = reading.read(split, np.arange(18))
+    monkeypatch.setattr(os, "pread", failing(pread, number, every=5))
+    assert reading.read(split, np.arange(18)) == expected
+
+    monkeypatch.setattr(store, "retry_seconds", 0)
+    monkeypatch.setattr(os, "pread", failing(pread, number, every=1))
+    with pytest.raises(StorageError, match=os.strerror(number)):
+        reading.read(split, np.arange(1))
+
+
+def test_a_short_read_is_continued(folders, monkeypatch):
+    split, pread = layouts.index_of(folders).train, os.pread
+    expected = reading.read(split, np.arange(4))
+    monkeypatch.setattr(os, "pread", lambda file, count, at: pread(file, min(count, 100), at))
+    assert reading.read(split, np.arange(4)) == expected
+
+
+def test_indexing_rides_out_passing_errors_too(folders, monkeypatch):
+    from input_pipeline.indexing import sources
+
+    source = sources.locate(str(folders))
+    expected = source.index(None).fingerprint()
+    monkeypatch.setattr(os, "scandir", failing(os.scandir, errno.ESTALE, every=7))
+    assert source.index(None).fingerprint() == expected
+
+
+def test_a_lasting_error_is_not_retried():
+    calls = []
+    with pytest.raises(FileNotFoundError):
+        store.with_retries(lambda: calls.append(None) or os.stat("/no/such/file"))
+    assert len(calls) == 1
+
+
+def test_an_error_is_judged_by_its_number_and_not_by_its_words():
+    calls = []
+
+    def fail(error):
+        calls.append(None)
+        raise error
+
+    for error in (ValueError(os.strerror(errno.ESTALE)), OSError(errno.EPERM, "Stale file handle")):
+        with pytest.raises(type(error)):
+            with_retries(fail, error)
+    assert len(calls) == 2
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    def interrupted():
+        with Store(tmp_path).writing("a") as file:
+            file.write(b"new")
+            raise KeyboardInterrupt
+
+    Store(tmp_path).write("a", "old")
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old"}
+
+
+def test_a_lock_is_refused_until_it_is_closed(tmp_path):
+    with Store(tmp_path).lock("lock"), pytest.raises(LockedError):
+        Store(tmp_path).lock("lock")
+    assert Store(tmp_path).lock("lock")
