@@ -26,7 +26,7 @@ export TORCH_PYTHON = $(abspath $(TORCH))/bin/python
 .PHONY: help setup demo test test-slow test-faults test-cluster test-cuda test-gpu test-recipes lint docs pin
 
 help:
-	@echo "make demo          train a small network on bundled images, on the CPU"
+	@echo "make demo          train a small model on bundled images, on the CPU"
 	@echo "make test          the tests"
 	@echo "make setup         only install (CUDA=1 VENV=DIR on a login node)"
 	@echo "make lint          ruff and mypy"

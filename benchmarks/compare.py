@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks import inputs
 from benchmarks.harness import Contender, Runner, interleave, show
 from benchmarks.steps import update_of
-from rn50.cluster import host
+from rn50.cluster import allocator
 from rn50.config import tuning
 from rn50.startup import environment
 
@@ -68,7 +68,7 @@ def compare_input(options: argparse.Namespace) -> None:
 def compare_step(options: argparse.Namespace) -> None:
     """Times ResNet-50's step on the CPU: rn50's, plain Flax's and torchvision's."""
     work = {"batch": options.batch, "size": options.size, "steps": 2, "precision": "float32"}
-    ours = _CPU | host.HUGE_PAGES  # As its command line sets it.
+    ours = _CPU | allocator.HUGE_PAGES  # As its command line sets it.
     contenders = [
         Contender("rn50", "benchmarks.steps:rn50", work | {"tuning": str(tuning.CPU)}, env=ours),
         Contender("plain Flax", "benchmarks.steps:plain_flax", work, env=_CPU),
@@ -84,7 +84,7 @@ def compare_airbench(options: argparse.Namespace) -> None:
     ours |= {"recipe": "airbench94", "classes": 10}
     peer = "benchmarks.steps:airbench_in_pytorch"
     contenders = [
-        Contender("rn50", "benchmarks.steps:rn50", ours, env=_CPU | host.HUGE_PAGES),
+        Contender("rn50", "benchmarks.steps:rn50", ours, env=_CPU | allocator.HUGE_PAGES),
         Contender("PyTorch", peer, work, options.torch_python, _CPU),
     ]
     _race(contenders, options)
@@ -106,7 +106,7 @@ def compare_sizes(options: argparse.Namespace) -> None:
             f"{size} px",
             "benchmarks.steps:rn50",
             work | {"size": size, "steps": max(1, 224 // size)},
-            env=_CPU | host.HUGE_PAGES,
+            env=_CPU | allocator.HUGE_PAGES,
         )
         for size in range(32, 225, 16)
     ]

@@ -40,7 +40,7 @@ def rn50(
 
 def rn50_squares(prepared: str, batch: int, steps: int) -> Round:
     """The batches that a run hands to its devices, from the decoded squares in that folder."""
-    from rn50.cluster import host
+    from rn50.cluster import allocator
     from rn50.config import Config, DataConfig
     from rn50.data.batches import StreamedBatches
     from rn50.resolve import resolve
@@ -48,7 +48,7 @@ def rn50_squares(prepared: str, batch: int, steps: int) -> Round:
     from rn50.startup.devices import assumed
 
     environment.set_defaults()
-    host.reuse_buffers()
+    allocator.reuse_buffers()
     config = Config(batch_size=batch, data=DataConfig(path=prepared, decoded_max_size=_SIZE))
     run = resolve(config, devices=assumed(config))
     stream = StreamedBatches(config, run.dataset, run.layout, _CORES).training(range(2**31), _SIZE)
@@ -159,8 +159,8 @@ def _paths(folder: str, count: int) -> list[str]:
 def photo_split(folder: str, count: int) -> Any:
     """A split of the JPEG files in a folder, repeated until there are `count`."""
     from input_pipeline.manifest import Split
-    from rn50.cluster import host
+    from rn50.cluster import allocator
 
-    host.reuse_buffers()
+    allocator.reuse_buffers()
     names = [os.path.relpath(path, folder) for path in _paths(folder, count)]
     return Split.of_files(Path(folder), names, np.zeros(count))

@@ -25,7 +25,7 @@ from pathlib import Path
 from benchmarks import patterns
 from benchmarks.harness import ROOT, Contender, Runner, show
 from benchmarks.steps import update_of
-from rn50.cluster.host import HUGE_PAGES
+from rn50.cluster.allocator import HUGE_PAGES
 from rn50.config import tuning
 
 _DEADLINE = 900

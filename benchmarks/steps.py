@@ -26,16 +26,16 @@ def rn50(
     """
     import jax
 
-    from rn50.cluster import host
+    from rn50.cluster import allocator
 
-    host.reuse_buffers()
-    from rn50.data.batches import PrefetchBuffer
+    allocator.reuse_buffers()
 
     config = _config(batch, size, tuning, recipe)
     config.model.name = network
     step, state, replicas = _rn50_step(config, precision, classes=classes)
     on_host = _host_batch(config, decoded_side, classes)
-    batches = PrefetchBuffer(itertools.repeat(on_host), replicas)
+    placed = map(replicas.place, itertools.repeat(on_host))
+    batches = (batch for batch, _ in itertools.pairwise(placed))  # A step ahead, as in a run.
     if not decoded_side:
         batches = itertools.repeat(jax.block_until_ready(next(batches)))
     return _jax_round(step, state, batches, steps, batch)

@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rn50 import paths
-from rn50.startup import environment
 from rn50.version import VERSION
 
 if TYPE_CHECKING:
@@ -28,7 +26,5 @@ def __getattr__(name: str) -> Any:
     """The API is imported when it is first used, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'rn50' has no attribute {name!r}")
-    environment.set_defaults()
-    paths.import_own_input_pipeline()
     module = "runs" if name in ("evaluate", "load_config", "read_metrics", "train") else "weights"
     return getattr(importlib.import_module(f"rn50.api.{module}"), name)

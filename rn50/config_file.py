@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import errno
 import runpy
 import traceback
 import typing
@@ -14,7 +15,7 @@ from absl import flags
 from rn50 import files, paths, store
 from rn50.config import Config, local_imports, settings
 from rn50.errors import InputError
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.saved import SavedRun
 from rn50.store import Store, with_retries
 
 _PARSERS: dict[type, flags.ArgumentParser[typing.Any]] = {
@@ -23,6 +24,7 @@ _PARSERS: dict[type, flags.ArgumentParser[typing.Any]] = {
     float: flags.FloatParser(),
     str: flags.ArgumentParser(),
 }
+_OF_READS = (errno.ESTALE, errno.EIO)  # A failed read names no file.
 _PATH_KEYS = ("data.path", "data.validation_path", "data.validation_labels", "init_from", "teacher")
 
 
@@ -137,7 +139,8 @@ def _run(path: Path) -> Config:
             get_config = runpy.run_path(str(path)).get("get_config")
             config = get_config() if get_config else None
     except Exception as error:  # It is the user's own program, and can fail in any way.
-        if isinstance(error, OSError) and error.filename == str(path):  # None of it has run.
+        is_of_a_file = isinstance(error, OSError) and (error.filename or error.errno in _OF_READS)
+        if is_of_a_file and store.is_transient(error):  # A socket's errors are the config's own.
             raise
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]

@@ -26,7 +26,7 @@ from rn50.errors import InputError
 from rn50.models.spec import MODEL_KEYS, ModelSpec
 from rn50.parallel.layout import Layout
 from rn50.reporting import console
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.saved import SavedRun
 from rn50.startup import devices as device_choice
 from rn50.startup.devices import Devices, NoGpuError
 from rn50.store import Store

@@ -186,6 +186,16 @@ def with_retries(action: Callable[[*_Arguments], _Result], *arguments: *_Argumen
     )(action, *arguments)
 
 
+def read_through(path: Path | bytes) -> None:
+    """Reads a whole file, after a library that keeps no `errno` has failed on it.
+
+    If the storage is at fault, this raises the `OSError`. If not, it is the file's content.
+    """
+    with open(path, "rb") as file:
+        while file.read(2**24):
+            pass
+
+
 @contextlib.contextmanager
 def naming_errors(kind: type[RunError], place: object = "the run folder") -> Iterator[None]:
     """Turns an `OSError` in the block into that kind, or into `StorageError` if it is transient.

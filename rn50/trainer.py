@@ -19,8 +19,8 @@ from rn50.parallel.replicas import Packed
 from rn50.parallel.state import DeviceBatch, TrainState
 from rn50.reporting.reporter import Reporter
 from rn50.resolve import Resolved
-from rn50.runs.folder import RunFolder
-from rn50.runs.metrics import EvalRecord, Evaluations
+from rn50.run_folder.folder import RunFolder
+from rn50.run_folder.metrics import EvalRecord, Evaluations
 from rn50.startup import runtime
 from rn50.supervision import job
 from rn50.training import evaluation, preparation

@@ -20,6 +20,7 @@ from input_pipeline.images.colors import AS_PYTORCH, Colors
 from input_pipeline.listing import Listing, Scan, Table
 from input_pipeline.manifest import Storage
 from input_pipeline.names import TEST, TRAIN, VALIDATION
+from rn50 import store
 
 INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
 RECEIPT_FILE = "rn50.json"  # In a dataset that `rn50 prepare` has written.
@@ -115,7 +116,7 @@ def _with_origins(listing: Listing, path: Path, name: str, scan: Scan) -> Listin
     )
 
 
-def _scan_array_record(keys: tfrecord.Keys, path: Path) -> Table:
+def _scan_array_record(keys: tfrecord.Keys, path: Path, attempts: int = 2) -> Table:
     """Records are compressed, so finding a label means reading its image too."""
     from array_record.python.array_record_module import ArrayRecordReader  # noqa: PLC0415
 
@@ -130,6 +131,9 @@ def _scan_array_record(keys: tfrecord.Keys, path: Path) -> Table:
             image, tag = tfrecord.find_example(window, features, keys)
             table.add(number, window.size, tag, image.start, image.length)
     except (RuntimeError, IndexError, KeyError, ValueError) as error:
+        store.read_through(path)
+        if attempts > 1:  # A transient error may have been over by then.
+            return _scan_array_record(keys, path, attempts - 1)
         reason = str(error).partition("\n")[0][:200]
         raise DataError(
             f"{path} is damaged at record {table.count}: {reason}. Copy or prepare it again."

@@ -9,6 +9,7 @@ from pathlib import Path
 from input_pipeline.errors import DataError
 from input_pipeline.labels import text
 from input_pipeline.listing import Tag
+from rn50 import store
 
 TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 
@@ -37,6 +38,8 @@ def tags_for(images: Sequence[str], path: Path) -> list[Tag] | None:
         synsets = {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in table}
         tags = {n: Tag(synsets[int(line)]) for n, (_, line) in enumerate(text.lines_of(truth), 1)}
     except Exception as error:  # Neither SciPy nor tarfile keeps to a few kinds.
+        if store.is_transient(error):
+            raise
         raise DataError(
             f"{path} is not a whole devkit, with data/{_META} and data/{TRUTH} "
             f"({type(error).__name__}: {error}). Download ILSVRC2012_devkit_t12.tar.gz again."

@@ -107,12 +107,12 @@ def _read_range(path: bytes, offset: int, length: int) -> bytes:
 
 
 def _read_array_record(path: bytes, number: int, attempts: int = 4) -> bytes:
-    """ArrayRecord keeps no `errno`, so a plain read tells whether the storage is at fault."""
+    """A transient error may be over by the time of the plain read, so it tries a few times."""
     try:
         return bytes(_array_record(path).read([number])[0])
     except (RuntimeError, IndexError) as error:
         _array_record.cache_clear()  # A reader that has failed stays so.
-        _read_range(path, 0, 1)
+        store.read_through(path)
         if attempts > 1:
             return _read_array_record(path, number, attempts - 1)
         raise OSError(errno.EBADMSG, str(error).partition("\n")[0]) from error

@@ -10,7 +10,7 @@ from typing import Any
 from rn50 import crashes, paths, text
 from rn50.cli.commands import COMMANDS, options_of
 from rn50.cli.options import Options
-from rn50.cluster import host
+from rn50.cluster import allocator
 from rn50.errors import InputError, RunError
 from rn50.startup import environment
 from rn50.supervision import supervisor
@@ -22,7 +22,7 @@ _PURPOSE = "A data-parallel JAX trainer for ResNet-50 on ImageNet."
 def main(*command: str) -> None:
     """The program's entry. `command` goes before the arguments that the user typed."""
     _open_closed_streams()
-    host.restart_with_huge_pages()
+    allocator.restart_with_huge_pages()
     run([*command, *sys.argv[1:]])
 
 

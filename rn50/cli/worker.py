@@ -6,13 +6,13 @@ from typing import Any
 
 from rn50 import config_file, store
 from rn50.cli.options import Options
-from rn50.cluster import host
+from rn50.cluster import allocator
 from rn50.config import Config
 from rn50.data import locating
 from rn50.errors import InputError
 from rn50.reporting import console
 from rn50.resolve import resolve
-from rn50.runs.own_code import OwnCode
+from rn50.run_folder.own_code import OwnCode
 from rn50.startup import environment
 from rn50.startup.devices import assumed
 from rn50.supervision import job
@@ -51,7 +51,7 @@ def _arguments_for(options: Options) -> tuple[Any, ...]:
 
 def _begin(options: Options, bad_settings: list[InputError] | None) -> Config:
     """Sets up the console, loads the config, and waits for the job's other processes."""
-    host.reuse_buffers()
+    allocator.reuse_buffers()
     console.set_up(sys.stderr if "json" in options.values and options.values.json else sys.stdout)
     name, overrides = options.config_name, options.overrides
     with environment.jax_on_the_side():

@@ -19,7 +19,7 @@ from rn50.diagnostics import storage_check
 from rn50.errors import InputError, RunError, StorageError
 from rn50.parallel.layout import Layout
 from rn50.resolve import Resolved, require_same_setup, resolve
-from rn50.runs.folder import RunFolder
+from rn50.run_folder.folder import RunFolder
 from rn50.startup import checks, connection, environment
 from rn50.startup.checks import Finding
 from rn50.startup.devices import Devices, assumed, choose
@@ -111,18 +111,21 @@ def _findings(
     # What a failed check leaves unknown is taken from the defaults, for the checks that follow.
     noise: dict[str, object] = {"data.path": SYNTHETIC}
     untaught: dict[str, object] = {"teacher": None}
-    update, run, data_is_sound = update_for(_resolved(Config(), on_host, noise)), None, False
+    update, run = update_for(_resolved(Config(), on_host, noise)), None
     if with_data:
         with checking("data"):
-            run, data_is_sound = _resolved(config, on_host, untaught), True
+            run = _resolved(config, on_host, untaught)
             data = run.record["data"]
             counts = f"{data['train']:,} training and {data['validation']:,} validation images"
             findings.append(Finding("data", f"{config.data.path} ({data['format']}): {counts}."))
             findings.extend(storage_check.findings(run.config, run.dataset.squares, on_host))
-    if config.teacher or not run:
-        run = None
-        with checking("teacher" if config.teacher else "config"):
-            run = _resolved(config, on_host, {} if data_is_sound else noise)
+    sound = {} if run else noise
+    if not run:
+        with checking("config"):
+            run = _resolved(config, on_host, noise | untaught)
+    if run and config.teacher:
+        with checking("teacher"):
+            run = _resolved(config, on_host, sound)
     if run and with_recipe:
         with checking("config"), environment.jax_on_the_side():
             preparation.check_shapes(own := update_for(run))

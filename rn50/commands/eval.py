@@ -8,7 +8,7 @@ from rn50.cli.options import Options
 from rn50.config import Config
 from rn50.inference import evaluate, mistakes
 from rn50.resolve import resolve_weights
-from rn50.runs import metrics
+from rn50.run_folder import metrics
 from rn50.supervision import job
 
 _log = logging.getLogger(__name__)

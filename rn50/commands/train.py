@@ -22,9 +22,9 @@ from rn50.parallel.layout import Layout
 from rn50.reporting import console, history
 from rn50.reporting.reporter import reporting
 from rn50.resolve import Resolved
-from rn50.runs.folder import RunFolder, Start
-from rn50.runs.own_code import OwnCode
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.folder import RunFolder, Start
+from rn50.run_folder.own_code import OwnCode
+from rn50.run_folder.saved import SavedRun
 from rn50.startup import checks, connection, environment
 from rn50.store import with_retries
 from rn50.supervision import job

@@ -105,8 +105,8 @@ class DataConfig(Section):
     )
     keep_copies: bool = setting(
         False,
-        "Keep the data's own splits whole, even where they share an image with each other or with "
-        "what `init_from` was trained on.",
+        "Keep images that the data's own splits share with each other, or with what `init_from` "
+        "was trained on.",
         may_change=True,
     )
     holdout_fraction: float = setting(

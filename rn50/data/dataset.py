@@ -16,7 +16,7 @@ from input_pipeline.options import flag
 from rn50 import files
 from rn50.config import DataConfig
 from rn50.errors import InputError
-from rn50.runs.manifest import RunManifest
+from rn50.run_folder.manifest import RunManifest
 from rn50.store import with_retries
 
 SYNTHETIC = "synthetic"  # As `data.path`: one batch of noise, repeated.

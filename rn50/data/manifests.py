@@ -21,8 +21,8 @@ from rn50.config import Config, DataConfig
 from rn50.data import locating
 from rn50.errors import InputError
 from rn50.reporting import console
-from rn50.runs.manifest import RunManifest
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.manifest import RunManifest
+from rn50.run_folder.saved import SavedRun
 from rn50.supervision import job
 from rn50.weights.trained import Weights
 

@@ -17,8 +17,7 @@ _HOP_SECONDS = 10e-6
 _CARDS_PER_HOST = 8
 _HIDING_FRACTION = 0.15  # Of a step. It is where XLA starts the first all-reduce for 4 H100s.
 _LAST_BUCKET = 0.05
-# Images a second from a core, rounded down from `docs/performance.md`. For squares it is then
-# lowered by a third, for the copy that sends them to a GPU.
+# Images a second from a core, rounded down from `docs/performance.md`.
 _PLAIN_PER_CORE, _ANTIALIASED_PER_CORE, _SQUARES_PER_CORE = 540, 480, 9000
 _RESIDENT_PER_CORE = 200_000  # The host only chooses their crops.
 VALIDATION_IMAGES_PER_CORE = 200

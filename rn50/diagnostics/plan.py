@@ -56,11 +56,12 @@ def plan(config: Config, card: Card, hosts: int, cores: int) -> files.Json:
 def _resolved(config: Config, devices: Devices) -> Resolved:
     """The run on the config's data or, where this machine lacks that, on ImageNet's sizes."""
     try:
-        return resolve(settings.copied(config), devices=devices)
+        run = resolve(settings.copied(config, {"teacher": None}), devices=devices)
     except InputError as error:
         run = resolve(settings.copied(config, {"data.path": SYNTHETIC}), devices=devices)
         _log.info(f"{str(error).splitlines()[0]}\nThe plan takes ImageNet's sizes instead.")
         return run
+    return resolve(config, devices=devices) if config.teacher else run
 
 
 def _describe_data(run: Resolved) -> files.Json:

@@ -113,10 +113,14 @@ class Stopwatch:
 
     def _time(self, step: Callable[[], Tree], seconds: float) -> float:
         def run(count: int, compiling: bool = False) -> float:
+            measuring = functools.partial(
+                job.phase, "measuring", on_devices=True, compiling=compiling
+            )
             start, previous = time.perf_counter(), None
             for _ in range(count):
-                job.phase("measuring", on_devices=True, compiling=compiling)
+                measuring()
                 latest = step()
+                measuring()  # Fetching its batch is a phase of its own.
                 jax.block_until_ready(previous)
                 previous = latest
             jax.block_until_ready(previous)

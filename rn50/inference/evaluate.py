@@ -31,7 +31,7 @@ from rn50.parallel.replicas import Replicas
 from rn50.parallel.state import DeviceBatch
 from rn50.reporting import console
 from rn50.resolve import require_same_setup
-from rn50.runs.metrics import EvalRecord
+from rn50.run_folder.metrics import EvalRecord
 from rn50.startup import connection, environment, runtime
 from rn50.startup.devices import Devices, choose
 from rn50.supervision import job

@@ -18,8 +18,8 @@ from rn50 import files
 from rn50.inference.evaluate import Result
 from rn50.outputs import Output
 from rn50.reporting import html
-from rn50.runs import metrics
-from rn50.runs.metrics import has_top5
+from rn50.run_folder import metrics
+from rn50.run_folder.metrics import has_top5
 from rn50.weights import classes
 
 _MATRIX_CLASSES = 25  # Beyond this, the page lists the most confused pairs.
@@ -83,8 +83,9 @@ def write_page(output: Output, result: Result) -> None:
     shown = wrong[:_THUMBNAILS]
     split = manifest.validation.take(np.array([one.example for one in shown], np.int64))
     contents = reading.read(split, np.arange(len(split)))
-    decoded = dict(decoding.whole(contents, True, result.colors, with_tensorflow=False))
-    thumbnails = [_thumbnail(decoded[number]) for number in range(len(split))]
+    decoded = decoding.whole(contents, True, result.colors, with_tensorflow=False)
+    by_number = {number: _thumbnail(pixels) for number, pixels in decoded}
+    thumbnails = [by_number[number] for number in range(len(split))]
     pairs = collections.Counter(
         (one.own[0], best) for one in images if not manifest.label_sets for best in one.predicted
     )

@@ -15,7 +15,7 @@ from rn50.config import DataConfig
 from rn50.data import locating, manifests
 from rn50.errors import InputError
 from rn50.reporting import console
-from rn50.runs.manifest import RunManifest
+from rn50.run_folder.manifest import RunManifest
 from rn50.weights.trained import Weights
 
 

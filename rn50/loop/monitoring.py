@@ -22,7 +22,7 @@ from rn50.data.batches import BadImage, StreamedBatches
 from rn50.errors import InputError, RunError
 from rn50.parallel.state import DeviceBatch
 from rn50.reporting.reporter import Reporter
-from rn50.runs.metrics import TrainRecord
+from rn50.run_folder.metrics import TrainRecord
 from rn50.store import Store
 from rn50.supervision import job
 from rn50.training.schedule import Schedule
@@ -77,6 +77,7 @@ class StepTracker:
         for batch in batches:
             self._compiles, shape = batch.images.shape != shape, batch.images.shape
             if self._compiles:
+                job.phase("training", on_devices=True)
                 self.drain()
             self._fed_at = time.perf_counter()
             yield batch

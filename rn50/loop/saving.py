@@ -16,8 +16,8 @@ from rn50.errors import RunError
 from rn50.loop.monitoring import diverged
 from rn50.parallel.replicas import Packed, Replicas
 from rn50.parallel.state import TrainState
-from rn50.runs.folder import RunFolder
-from rn50.runs.metrics import EvalRecord, Evaluations
+from rn50.run_folder.folder import RunFolder
+from rn50.run_folder.metrics import EvalRecord, Evaluations
 from rn50.supervision import job
 from rn50.training import preparation
 from rn50.training.step import TrainStep

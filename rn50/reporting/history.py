@@ -12,8 +12,8 @@ import numpy as np
 from rn50 import files, store, text
 from rn50.config import row_keys
 from rn50.errors import InputError
-from rn50.runs.metrics import Evaluations, has_top5, read_seconds, score_text
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.metrics import Evaluations, has_top5, read_seconds, score_text
+from rn50.run_folder.saved import SavedRun
 
 # What a chart can run over, and its label. Time is that of the steps, with the waits for data.
 AXES = {"step": "step", "epoch": "epoch", "time": "minutes of training"}

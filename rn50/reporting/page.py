@@ -16,7 +16,7 @@ from rn50 import files
 from rn50.config import Config, row_keys, settings
 from rn50.reporting import history, html
 from rn50.reporting.history import AXES, History
-from rn50.runs.metrics import Evaluations
+from rn50.run_folder.metrics import Evaluations
 
 _CLOSE_UP, _MARGIN = "Top-1, close up", 0.005
 # Each chart's title, the format of its values, and its lines: a name, a kind of row and a key.

@@ -11,8 +11,8 @@ from rn50.errors import InputError
 from rn50.loggers import RunInfo
 from rn50.reporting.console import Bar
 from rn50.reporting.logger_threads import Loggers
-from rn50.runs.folder import RunFolder, Start
-from rn50.runs.metrics import (
+from rn50.run_folder.folder import RunFolder, Start
+from rn50.run_folder.metrics import (
     EvalRecord,
     Times,
     TrainRecord,
@@ -21,7 +21,7 @@ from rn50.runs.metrics import (
     to_row,
     values_of,
 )
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.saved import SavedRun
 from rn50.store import Store
 from rn50.supervision import job
 from rn50.text import duration

@@ -80,7 +80,7 @@ def start(
 def may_compile_apart(devices: Devices) -> bool:
     """Whether the processes may come by a program differently: from a cache, or in another order.
 
-    On CPUs only process 0 finds its programs in the cache. With JAX 0.12, the all-reduces of a
+    On CPUs only process 0 finds its programs in the cache. From JAX 0.11, the all-reduces of a
     program from there and of one that is newly compiled wait for each other for ever.
     """
     return devices.platform == "gpu" or devices.processes == 1 or jax.__version_info__ < (0, 11)

@@ -126,7 +126,7 @@ def settle(
 
 
 def run_killably(command: Sequence[str], extra: Environment, seconds: float) -> AllReduce:
-    """Runs a program that writes a `Trial` in the file named by one more argument."""
+    """Runs a program that writes an `AllReduce` in the file named by one more argument."""
     with tempfile.TemporaryDirectory() as scratch:
         reply = Path(scratch, "trial.json")
         output = Path(scratch, "output")

@@ -14,10 +14,10 @@ from rn50 import files, paths, store
 from rn50.config import migration
 from rn50.errors import InputError, StorageError
 from rn50.models.spec import KEYS
-from rn50.runs.checkpoints import Checkpoints
-from rn50.runs.manifest import RunManifest
-from rn50.runs.metrics import Evaluations
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.checkpoints import Checkpoints
+from rn50.run_folder.manifest import RunManifest
+from rn50.run_folder.metrics import Evaluations
+from rn50.run_folder.saved import SavedRun
 from rn50.startup import runtime
 from rn50.store import Store, with_retries
 from rn50.weights import hugging_face, pytorch, tensor_files

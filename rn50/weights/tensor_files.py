@@ -14,7 +14,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from input_pipeline.indexing.digests import Seen
-from rn50 import files
+from rn50 import files, store
 from rn50.config import Config, migration, settings
 from rn50.errors import InputError
 from rn50.models.spec import COLLECTIONS, HEAD, KEYS, Tensors, TorchNames
@@ -106,7 +106,8 @@ def _contents(path: Path) -> tuple[Tensors, dict[str, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        store.read_through(path)
         raise InputError(
             f"{path} is not a complete safetensors file ({error}). Copy or download it again."
         ) from error

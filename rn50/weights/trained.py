@@ -13,7 +13,7 @@ from input_pipeline.indexing.digests import Seen
 from rn50.config import Config, settings, tuning
 from rn50.errors import InputError
 from rn50.models.spec import HEAD, ModelSpec, Tree
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.saved import SavedRun
 from rn50.weights import classes
 
 if TYPE_CHECKING:

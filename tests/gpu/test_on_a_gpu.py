@@ -17,7 +17,7 @@ from benchmarks import gpu_check, patterns
 from benchmarks.harness import Contender, Runner, UnavailableError
 from rn50.cluster import cuda
 from rn50.cluster.cards import CARDS
-from rn50.runs import metrics
+from rn50.run_folder import metrics
 from rn50.startup import environment
 from tests.support import jobs
 

@@ -1,9 +1,13 @@
 import errno
+import functools
 import os
+import types
 
 import numpy as np
 import pytest
 
+import rn50
+from input_pipeline.labels import devkit
 from input_pipeline.loading import reading
 from rn50 import store
 from rn50.errors import StorageError
@@ -21,6 +25,17 @@ def failing(function, number, every):
         return function(*arguments)
 
     return sometimes
+
+
+def after(errors, function):
+    """The function, once it has raised each of those errors."""
+
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return function(*arguments)
+
+    return flaky
 
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO, errno.ETIMEDOUT])
@@ -89,3 +104,33 @@ def test_a_lock_is_refused_until_it_is_closed(tmp_path):
     with Store(tmp_path).lock("lock"), pytest.raises(LockedError):
         Store(tmp_path).lock("lock")
     assert Store(tmp_path).lock("lock")
+
+
+def test_the_devkit_is_not_called_damaged_for_an_error_of_its_storage(tmp_path, monkeypatch):
+    root = layouts.write("official archives", tmp_path)
+    expected, errors = layouts.index_of(root).fingerprint(), [OSError(errno.ESTALE, "Stale")]
+    monkeypatch.setattr(devkit, "_read", after(errors, devkit._read))
+    assert (layouts.index_of(root).fingerprint(), errors) == (expected, [])
+
+
+def test_a_config_rides_out_an_error_of_its_storage(tmp_path):
+    (path := tmp_path / "mine.py").write_text(
+        "import pathlib; from rn50.config import Config as get_config\n"
+        "if not (tried := pathlib.Path(__file__).with_name('tried')).exists():\n"
+        f"    tried.touch(); raise OSError({errno.ESTALE}, 'Stale file handle')"
+    )
+    assert rn50.load_config(path) == rn50.config.Config()
+
+
+def test_array_record_is_waited_for_while_plain_reads_of_it_fail(tmp_path, monkeypatch):
+    errors = [OSError(errno.EIO, "Input/output error")] * 5
+
+    def read(_):
+        if errors:
+            raise RuntimeError("pread() failed")
+        return [b"record"]
+
+    reader = types.SimpleNamespace(read=read)
+    monkeypatch.setattr(reading, "_array_record", functools.cache(lambda _: reader))
+    monkeypatch.setattr(store, "read_through", after(errors, lambda _: None))
+    assert with_retries(reading._read_array_record, b"shard", 0) == b"record"

@@ -45,7 +45,7 @@ def before_batch(number, action, owner, name):
 
 def at(moment, action):
     from rn50.data.batches import StreamedBatches
-    from rn50.runs.checkpoints import Checkpoints
+    from rn50.run_folder.checkpoints import Checkpoints
     from rn50.training.step import TrainStep
 
     if moment == "start-up":

@@ -142,7 +142,15 @@ def test_a_bad_setting_is_one_of_doctors_findings(setting, named, folders):
 
 @pytest.mark.slow
 def test_the_gpu_check_runs_on_cpu_at_a_tiny_size_with_only_jax_flax_optax_and_numpy(tmp_path):
-    absent = *jobs.NOT_IN_A_STOCK_CONTAINER, "psutil", "pynvml", "PIL", "torch"
+    absent = (
+        *jobs.NOT_IN_A_STOCK_CONTAINER,
+        "psutil",
+        "pynvml",
+        "PIL",
+        "torch",
+        "platformdirs",
+        "tenacity",
+    )
     env = jobs.without(tmp_path / "absent", *absent)
     rows = "rn50", "float32", "torchvision", "mosaic", "cropping", "plain"
     flags = "--batch=4", "--size=64", "--steps=1", "--minutes=14", "--only", *rows

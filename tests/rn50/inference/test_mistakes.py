@@ -20,7 +20,7 @@ from input_pipeline.manifest import Manifest
 from rn50.inference import mistakes
 from rn50.inference.evaluate import Result
 from rn50.outputs import Output
-from rn50.runs.metrics import EvalRecord
+from rn50.run_folder.metrics import EvalRecord
 from rn50.training import evaluation
 from tests.support import data, jobs, tables
 from tests.support.layouts import put

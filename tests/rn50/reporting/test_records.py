@@ -1,6 +1,6 @@
 import pytest
 
-from rn50.runs.metrics import Evaluations
+from rn50.run_folder.metrics import Evaluations
 
 
 def evaluations(key, values, **config):

@@ -15,8 +15,8 @@ from rn50.reporting.console import Bar
 from rn50.reporting.history import History
 from rn50.reporting.page import Line, svg
 from rn50.reporting.reporter import MetricsWriter, Reporter
-from rn50.runs import metrics
-from rn50.runs.metrics import EvalRecord, TrainRecord
+from rn50.run_folder import metrics
+from rn50.run_folder.metrics import EvalRecord, TrainRecord
 from rn50.store import Store
 from tests.support import jobs
 

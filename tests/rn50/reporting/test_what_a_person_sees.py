@@ -8,7 +8,7 @@ import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rn50.reporting.reporter import MetricsWriter
-from rn50.runs.metrics import EvalRecord, TrainRecord
+from rn50.run_folder.metrics import EvalRecord, TrainRecord
 from rn50.store import Store
 from tests.support import data, jobs
 

@@ -37,7 +37,7 @@ def update_for(form):
 @FORMS
 def test_logits(variables, form):
     expected = np.load(data.needs_shared("resnet50_a1_logits.npy"))
-    logits = jax.jit(functools.partial(update_for(form).model.apply, train=False))(
+    logits = jax.jit(functools.partial(update_for(form).classifier.module.apply, train=False))(
         variables, IMAGES
     )
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)

@@ -178,7 +178,7 @@ def test_inception_resnet_v2_has_pytorchs_parameters():
 
 @pytest.mark.slow
 def test_inception_resnet_v2_runs_at_its_least_size_and_is_left_no_pixels_below_it():
-    model, size = InceptionResNetV2(classes=4), InceptionResNetV2.LEAST_SIZE
+    model, size = InceptionResNetV2(classes=4), 75
     images = RNG.normal(size=(2, size, size, 3)).astype("f4")
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), images, train=False))
     variables = jax.tree.map(lambda leaf: RNG.uniform(-0.1, 0.1, leaf.shape).astype("f4"), shapes)

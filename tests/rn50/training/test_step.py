@@ -12,7 +12,7 @@ from rn50.config import tuning
 from rn50.parallel.layout import Layout
 from rn50.parallel.replicas import Replicas
 from rn50.parallel.state import LossScale
-from rn50.runs.metrics import EvalRecord
+from rn50.run_folder.metrics import EvalRecord
 from rn50.training import loss_scaling
 from rn50.training.evaluation import add_up, eval_step, label_ranks, scores_of
 from tests.support import tiny_config

@@ -16,7 +16,7 @@ from rn50.errors import InputError
 from rn50.models import resnet
 from rn50.models.classifier import Classifier
 from rn50.models.spec import COLLECTIONS, ModelSpec
-from rn50.runs.checkpoints import Checkpoints
+from rn50.run_folder.checkpoints import Checkpoints
 from rn50.store import Store
 from rn50.weights import classes, loading, pytorch, tensor_files, trained
 from tests.support import jobs

@@ -7,9 +7,9 @@ import pytest
 from rn50.cluster import host
 from rn50.config import Config, settings
 from rn50.errors import InputError
-from rn50.runs.folder import RunFolder, Start
-from rn50.runs.metrics import Evaluations
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.folder import RunFolder, Start
+from rn50.run_folder.metrics import Evaluations
+from rn50.run_folder.saved import SavedRun
 
 DATA = {"train": 70, "validation": 37, "classes": ["a"], "fingerprint": "f1"}
 

@@ -12,9 +12,9 @@ from benchmarks.steps import update_of
 from rn50.errors import InputError, RunError
 from rn50.loop.saving import Saver
 from rn50.parallel.replicas import Replicas
-from rn50.runs.checkpoints import Checkpoints
-from rn50.runs.folder import RunFolder
-from rn50.runs.metrics import EvalRecord, Evaluations
+from rn50.run_folder.checkpoints import Checkpoints
+from rn50.run_folder.folder import RunFolder
+from rn50.run_folder.metrics import EvalRecord, Evaluations
 from rn50.store import Store
 from tests.support import jobs, tiny_config
 

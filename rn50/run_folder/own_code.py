@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rn50 import files
 from rn50.config import local_imports, redaction
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.saved import SavedRun
 from rn50.store import Store, with_retries
 
 _GIT_SECONDS = 5

@@ -18,11 +18,11 @@ from rn50.cluster import host
 from rn50.config import Config, settings
 from rn50.errors import InputError, RunError
 from rn50.parallel.state import TrainState
-from rn50.runs.checkpoints import Checkpoints, Restored
-from rn50.runs.manifest import RunManifest
-from rn50.runs.metrics import Evaluations
-from rn50.runs.ownership import Lease
-from rn50.runs.saved import SavedRun
+from rn50.run_folder.checkpoints import Checkpoints, Restored
+from rn50.run_folder.manifest import RunManifest
+from rn50.run_folder.metrics import Evaluations
+from rn50.run_folder.ownership import Lease
+from rn50.run_folder.saved import SavedRun
 from rn50.supervision import job
 from rn50.version import VERSION
 

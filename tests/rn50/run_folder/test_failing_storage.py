@@ -10,7 +10,7 @@ import pytest
 from benchmarks.faults.storage import Calls
 from rn50 import files
 from rn50.errors import InputError
-from rn50.runs import ownership
+from rn50.run_folder import ownership
 from rn50.store import Store
 from tests.support import jobs
 
