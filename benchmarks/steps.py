@@ -1,5 +1,6 @@
 """Contenders for one training step on one device. Each imports only what it needs."""
 
+import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,7 +36,8 @@ def rn50(
     step, state, replicas = _rn50_step(config, precision, classes=classes)
     on_host = _host_batch(config, decoded_side, classes)
     placed = map(replicas.place, itertools.repeat(on_host))
-    batches = (batch for batch, _ in itertools.pairwise(placed))  # A step ahead, as in a run.
+    # A step ahead, as in a run.
+    batches: Iterator[Any] = (batch for batch, _ in itertools.pairwise(placed))
     if not decoded_side:
         batches = itertools.repeat(jax.block_until_ready(next(batches)))
     return _jax_round(step, state, batches, steps, batch)
@@ -162,9 +164,9 @@ def update_of(
 
 
 def _config(batch: int, size: int, tuning: str, recipe: str | None = None) -> Any:
-    from rn50 import config_file
+    from rn50.config import Config
 
-    config = config_file.load(recipe)
+    config = importlib.import_module(f"configs.{recipe}").get_config() if recipe else Config()
     config.batch_size, config.group_size = batch, min(batch, config.group_size)
     config.data.train_size, config.model.tuning = size, tuning
     return config

@@ -190,7 +190,7 @@ def _bench(options: Options) -> None:
 
     rn50 bench --config=rn50_4gpu [--config.data.path=synthetic] [--json]
     rn50 bench --config=mosaic --config.data.path=synthetic --tune
-    srun --ntasks-per-node=1 rn50 bench --config=rn50_8gpu --accept
+    srun --ntasks-per-node=1 rn50 bench --config=rn50_8gpu --config.data.path=synthetic --accept
     """
     options.add_config_flag(required=True)
     options.duration("seconds", "About how long each measurement runs. By default, 5.", 5)

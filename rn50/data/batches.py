@@ -185,9 +185,9 @@ class PrefetchBuffer:
         return self._on_devices.popleft()
 
     def _read_ahead(self) -> None:
+        job.phase("reading data")
         try:
             while self._source and len(self._on_host) <= (self._spare or 0):
-                job.phase("reading data")
                 self._on_host.append(next(self._source))
         except StopIteration:
             self._source = None

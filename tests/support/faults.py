@@ -46,12 +46,14 @@ def before_batch(number, action, owner, name):
 def at(moment, action):
     from rn50.data.batches import StreamedBatches
     from rn50.run_folder.checkpoints import Checkpoints
+    from rn50.trainer import Trainer
     from rn50.training.step import TrainStep
 
     if moment == "start-up":
         before(TrainStep, "__init__", action)
     elif moment == "compile":
-        before(TrainStep, "__call__", action)
+        # The start-up checks trace the step too.
+        before(Trainer, "__init__", lambda: before(TrainStep, "__call__", action))
     elif moment == "evaluation":
         before_batch(1, action, StreamedBatches, "evaluation")
     elif moment == "write":
