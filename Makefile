@@ -48,7 +48,7 @@ test: $(READY)
 	$(BIN)/pytest -q -m "not slow and not faults and not cluster and not cuda and not gpu and not recipes" $(TWO_AT_ONCE)
 
 test-slow: $(READY) $(TORCH)/.ready
-	$(BIN)/pytest -q -m slow $(TWO_AT_ONCE)
+	$(BIN)/pytest -q -m "slow and not recipes" $(TWO_AT_ONCE)
 
 # These two run three at once, since their tests spend much of their time waiting.
 test-faults: $(READY)
@@ -91,7 +91,7 @@ $(READY): pyproject.toml | $(BIN)/pip
 # PyTorch checks the exports, and has torchrun. It has a folder of its own, since its CUDA wheels would replace JAX's.
 $(TORCH)/.ready: | $(BIN)/pip
 	$(BIN)/python -m venv $(TORCH)
-	$(TORCH)/bin/pip install --quiet --disable-pip-version-check --no-compile torchvision timm
+	$(TORCH)/bin/pip install --quiet --disable-pip-version-check --no-compile torchvision timm transformers
 	@touch $@
 
 # VENV's packages with the CUDA wheels on top, so that other suites can run while these install.

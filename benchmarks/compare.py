@@ -3,6 +3,7 @@
 python -m benchmarks.compare input --photos=DIR [--torch_python=PYTHON]
 python -m benchmarks.compare step [--torch_python=PYTHON]
 python -m benchmarks.compare airbench [--torch_python=PYTHON]
+python -m benchmarks.compare timm [--model=NAME] [--torch_python=PYTHON]
 python -m benchmarks.compare sizes           (the CPU's step at each image size)
 python -m benchmarks.compare compiled        (needs the CUDA wheels, and no GPU)
 """
@@ -90,6 +91,16 @@ def compare_airbench(options: argparse.Namespace) -> None:
     _race(contenders, options)
 
 
+def compare_timm(options: argparse.Namespace) -> None:
+    """Times a model's forward pass on the CPU against timm's, and then its step with AdamW."""
+    work = {"batch": options.batch, "size": options.size, "steps": 1, "network": options.model}
+    step = work | {"precision": "float32", "tuning": "auto", "optimizer": "adamw"}
+    for title, function, own in (("forward", "rn50_forward", work), ("step", "rn50", step)):
+        peer = "benchmarks.steps:timm", work | {"train": title == "step"}, options.torch_python
+        ours = f"benchmarks.steps:{function}", own, sys.executable, _CPU | allocator.HUGE_PAGES
+        _race([Contender(f"rn50's {title}", *ours), Contender("timm's", *peer, _CPU)], options)
+
+
 def _race(contenders: list[Contender], options: argparse.Namespace) -> None:
     wanted = [contender for contender in contenders if contender.name not in options.without]
     results = interleave(wanted, options.rounds, lead_in=True)
@@ -166,6 +177,7 @@ def main() -> None:
         "input": compare_input,
         "step": compare_step,
         "airbench": compare_airbench,
+        "timm": compare_timm,
         "sizes": compare_sizes,
         "compiled": compare_compiled,
     }
@@ -176,6 +188,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of JPEG files, for input")
     parser.add_argument("--torch_python", default=sys.executable, help="one that has torchvision")
     parser.add_argument("--without", nargs="+", default=(), help="contenders for the step to skip")
+    parser.add_argument("--model", default="vit_small_patch16_plain", help="to compare with timm")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--images", type=int, default=2048, help="in a round of input")
     parser.add_argument("--batch", type=int, default=16)

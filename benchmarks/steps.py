@@ -20,6 +20,7 @@ def rn50(
     recipe: str | None = None,
     decoded_side: int = 0,
     classes: int = 1000,
+    optimizer: str | None = None,
 ) -> Round:
     """rn50's step. `tuning` is a value of `model.tuning`, and `recipe` names a bundled config.
 
@@ -32,7 +33,7 @@ def rn50(
     allocator.reuse_buffers()
 
     config = _config(batch, size, tuning, recipe)
-    config.model.name = network
+    config.model.name, config.optimizer.name = network, optimizer or config.optimizer.name
     step, state, replicas = _rn50_step(config, precision, classes=classes)
     on_host = _host_batch(config, decoded_side, classes)
     placed = map(replicas.place, itertools.repeat(on_host))
@@ -127,6 +128,48 @@ def torchvision(
             loss.backward()
             optimizer.step()
         loss.item()
+        return steps * batch
+
+    return one_round
+
+
+def rn50_forward(batch: int, size: int, steps: int, network: str) -> Round:
+    """The forward pass of one of rn50's models on the CPU, as `predict` runs it."""
+    import jax
+
+    from rn50.cluster import allocator
+    from rn50.config import tuning
+
+    allocator.reuse_buffers()
+    config = _config(batch, size, "auto")
+    config.model.name = network
+    update = update_of(config, 1000, 1_281_167, "float32", tuning.CPU)
+    forward, variables = jax.jit(update.classifier.logits), update.initial_state().variables
+    images = itertools.repeat(jax.device_put(_noise(batch, size)[0]))
+    return _jax_round(lambda _, x: (forward(variables, x), None), None, images, steps, batch)
+
+
+def timm(batch: int, size: int, steps: int, network: str, train: bool) -> Round:
+    """The forward pass of timm's model of that name on the CPU, or its step with AdamW."""
+    import timm
+    import torch
+
+    plain = {"class_token": False, "global_pool": "avg", "fc_norm": False}
+    model = timm.create_model(
+        network.replace("plain", "224"), **plain if "plain" in network else {}
+    )
+    optimizer = torch.optim.AdamW(model.train(train).parameters(), fused=True)
+    images, labels = map(torch.from_numpy, _noise(batch, size))
+    images = (images.permute(0, 3, 1, 2) - 127.5) / 64
+
+    def one_round() -> int:
+        for _ in range(steps):
+            with torch.inference_mode(not train):
+                logits = model(images)
+            if train:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(logits, labels.long()).backward()
+                optimizer.step()
         return steps * batch
 
     return one_round

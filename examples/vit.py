@@ -1,4 +1,4 @@
-"""ViT-S/16 with the plain recipe of Beyer et al. (2022), who report 76.5% top-1 on ImageNet.
+"""A transformer as a model of your own, to change as you like. The bundled one is `vit_s16`.
 
 rn50 train --config=examples/vit.py --config.data.path=DIR
 """
@@ -7,9 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rn50 import load_config
 from rn50.config import Config
-
-_STEPS_PER_EPOCH = 1_281_167 // 1024
 
 
 def positions(rows: int, columns: int, width: int) -> jax.Array:
@@ -57,19 +56,8 @@ class ViT(nn.Module):
 
 
 def get_config() -> Config:
-    """Its RandAugment is timm's, whose operations differ a little from theirs."""
-    config = Config(batch_size=1024, group_size=128, epochs=90, label_smoothing=0.0)
+    """The bundled recipe, on whatever devices there are."""
+    config = load_config("vit_s16")
+    config.platform, config.devices = "auto", None
     config.model.module = ViT
-    config.optimizer.name = "adamw"
-    config.optimizer.absolute_learning_rate = 1e-3
-    config.optimizer.weight_decay = 1e-4 / 1e-3  # AdamW multiplies it by the learning rate.
-    config.optimizer.no_decay = "bias"  # Those of attention have two axes.
-    config.optimizer.momentum = 0.9
-    config.optimizer.clip_norm = 1.0
-    config.optimizer.warmup_epochs = 10_000 / _STEPS_PER_EPOCH
-    config.augment.mixup_alpha = 0.2
-    config.augment.rand_operations = 2
-    config.augment.rand_magnitude = 10.0
-    config.augment.rand_deviation = 0.0
-    config.data.as_published()
     return config

@@ -214,8 +214,8 @@ def _require_model(weights: Weights, spec: ModelSpec) -> None:
     if name == theirs:
         return
     remedy = f"Give a run of {name} as init_from, or start anew with --config.init_from=None"
-    if (torch := spec.family.TORCH) and name in torch.models:
-        remedy = f"To fine-tune {name}, add --config.init_from={torch.pretrained(name)}"
+    if (torch := spec.family.TORCH) and name in torch.models and (own := torch.pretrained(name)):
+        remedy = f"To fine-tune {name}, add --config.init_from={own}"
     raise InputError(
         f"{weights.origin} does not fit {name}: it is {theirs}. Leave out model.name to keep "
         f"that. {remedy}"

@@ -9,7 +9,7 @@ from rn50.config import Config, settings
 from rn50.inference import export
 from rn50.models.spec import KEYS
 from rn50.supervision import job
-from rn50.weights import loading, tensor_files
+from rn50.weights import loading, tensor_files, trained
 from rn50.weights.trained import Weights
 
 _log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _how_to_load(weights: Weights, output: Path) -> str:
             "Neither torchvision nor timm has this model, so its tensors have Flax's names:\n"
             f"  weights = rn50.load_weights({str(output)!r})"
         )
-    constructor = names.constructor(weights.settings["model.name"], len(weights.classes))
+    constructor = names.constructor(trained.spec_of(weights))
     return (
         f"In PyTorch:\n  model = {constructor}\n"
         f"  model.load_state_dict(safetensors.torch.load_file({str(output)!r}))"

@@ -1,10 +1,15 @@
 """Warnings of settings that are allowed, and that cannot do what they were set for."""
 
 from rn50.config import Config, settings
+from rn50.config.sections import VITS
 
 _OF_BUNDLED_MODELS = (
     *("model.norm_momentum", "model.zero_init_residual", "model.weight_init"),
     *("model.norm_scale_init", "model.head_bias_init", "model.stochastic_depth"),
+)
+_OF_VITS = (
+    *("model.norm_epsilon", "model.position_grid"),
+    *("model.antialias_positions", "model.with_patch_mean"),
 )
 _OF_BUNDLED_OPTIMIZERS = (
     *("name", "momentum", "nesterov", "beta2", "epsilon", "weight_decay", "decay_norms"),
@@ -20,6 +25,7 @@ _READ_ONLY_WITH = (
     ("optimizer.epsilon", "optimizer.name", ("adamw", "lamb", "rmsprop")),
     *((key, "model.module", (None,)) for key in _OF_BUNDLED_MODELS),
     *((f"optimizer.{key}", "optimizer.transform", (None,)) for key in _OF_BUNDLED_OPTIMIZERS),
+    *((key, "model.name", VITS) for key in _OF_VITS),
     ("optimizer.learning_rate", "optimizer.absolute_learning_rate", (None,)),
 )
 # Each key, and the one without which it is not read.

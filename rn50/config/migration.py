@@ -11,6 +11,8 @@ BEFORE_THE_KEY = {
     "data.pixel_range": "full",
     "data.whole_above_aspect": None,
     "optimizer.max_warmup_fraction": 1.0,
+    "optimizer.decay_embeddings": True,
+    "optimizer.vit_rate_factor": 1.0,
     "teacher_classes": "any",
 }
 _REMOVED = ("data.legacy_scan",)

@@ -6,6 +6,7 @@ from rn50 import seams
 from rn50.config import row_keys, settings
 from rn50.config.sections import (
     FAMILIES,
+    WITH_LAYER_NORMS,
     AugmentConfig,
     CheckpointConfig,
     DataConfig,
@@ -183,6 +184,11 @@ class Config(Section):
         _require_whole_groups(self)
         _require_compatible(self)
 
+    @property
+    def rate_factor(self) -> float:
+        """What `optimizer.vit_rate_factor` makes of this model's learning rate."""
+        return self.optimizer.vit_rate_factor if self.model.family in WITH_LAYER_NORMS else 1.0
+
     def allows_change_of(self, key: str) -> bool:
         """Whether `allow_changes` covers that key."""
         return self.allow_changes is True or key in self.named_changes
@@ -222,7 +228,9 @@ def _require_compatible(config: Config) -> None:
     own = model.module and "model.module"
     mixes = (augment.mixup_alpha or augment.cutmix_alpha) and "Mixup or CutMix"
     lars = config.optimizer.name == "lars" and "optimizer.name=lars"
-    other_family = FAMILIES[model.name] != "resnet" and f"model.name={model.name}"
+    name, family = f"model.name={model.name}", FAMILIES[model.name]
+    other_family, inception = family != "resnet" and name, family == "inception" and name
+    layer_norms = family in WITH_LAYER_NORMS and name
     criterion = config.criterion != "cross_entropy" and f"criterion={config.criterion}"
     multi_label = config.data.multi_label and "data.multi_label"
     small_epoch = (config.epoch_images or config.batch_size) < config.batch_size
@@ -238,7 +246,9 @@ def _require_compatible(config: Config) -> None:
         (own, model.blur_pool and "model.blur_pool", "rn50 cannot reach its convolutions"),
         (own, model.blur_max_pool and "model.blur_max_pool", "rn50 cannot reach its pooling"),
         (other_family, model.blur_max_pool and "model.blur_max_pool", _ONLY_RESNETS),
-        (other_family, model.stochastic_depth and "model.stochastic_depth", _ONLY_RESNETS),
+        (inception, model.stochastic_depth and "model.stochastic_depth", "it has none"),
+        (layer_norms, model.blur_pool and "model.blur_pool", "it strides only over whole patches"),
+        (layer_norms, sync.batch_norm and "sync.batch_norm", "it has no batch norm"),
         (mixes, config.group_size == 1 and "group_size=1", "images pair within a group"),
         (
             augment.test_time and "augment.test_time",

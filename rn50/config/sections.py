@@ -21,12 +21,22 @@ from rn50.config.settings import (
     to_dict,
 )
 
+VITS = (
+    *(f"vit_{size}_patch16_224" for size in ("tiny", "small", "base", "large")),
+    *(f"vit_{size}_patch{patch}_224" for size in ("small", "base") for patch in (8, 32)),
+    *(f"vit_{size}_patch16_plain" for size in ("small", "base")),
+    *(f"deit3_{size}_patch16_224" for size in ("small", "base", "large")),
+    *(f"vit_{s}_patch14{r}_dinov2" for r in ("", "_reg4") for s in ("small", "base", "large")),
+)
 # Each bundled model, and the module of `rn50.models` that defines its family.
 FAMILIES = {
     **dict.fromkeys(("resnet8", "resnet20"), "resnet"),
     **{f"resnet{depth}{d}": "resnet" for d in ("", "d") for depth in (18, 34, 50, 101, 152)},
     "inception_resnet_v2": "inception",
+    **dict.fromkeys(VITS, "vit"),
+    **{f"convnext_{size}": "convnext" for size in ("tiny", "small", "base", "large")},
 }
+WITH_LAYER_NORMS = ("vit", "convnext")  # These families have no batch norm.
 
 
 @dataclass(kw_only=True)
@@ -285,7 +295,20 @@ class ModelConfig(Section):
         False, "A ResNet's max-pool takes the maximum at every pixel, then a strided blur."
     )
     stochastic_depth: float = setting(
-        0.0, "An image's chance to skip a ResNet's last block. It is 0 for the first.", BELOW_ONE
+        0.0, "An image's chance to skip the last block. It is 0 for the first.", BELOW_ONE
+    )
+    norm_epsilon: float = setting(1e-6, "A ViT's layer norms add this to the variance.", POSITIVE)
+    position_grid: int | None = setting(
+        None,
+        "A ViT has positions for a square of this many patches, and resizes them for any other. "
+        "If unset, it is what timm's model of that name has.",
+        POSITIVE,
+    )
+    antialias_positions: bool = setting(
+        True, "Antialias when resizing those positions, as timm does and Transformers does not."
+    )
+    with_patch_mean: bool = setting(
+        False, "Give a ViT's head the mean of the patches, as well as the class token."
     )
     freeze: str | None = setting(
         None, "Layers that stay as they are, such as `stem,stage1`. `backbone` is all but the head."
@@ -320,6 +343,11 @@ class ModelConfig(Section):
     )
 
     @property
+    def family(self) -> str:
+        """The module of `rn50.models` that defines the model."""
+        return "custom" if self.module else FAMILIES[self.name]
+
+    @property
     def title(self) -> str:
         """What to call the model: its `name`, or that of the user's `module`."""
         return str(to_dict(self)["module"] or self.name)
@@ -344,6 +372,12 @@ class OptimizerConfig(Section):
     )
     absolute_learning_rate: float | None = setting(
         None, "The peak learning rate for any batch, in place of `learning_rate`.", NOT_NEGATIVE
+    )
+    vit_rate_factor: float = setting(
+        1.0,
+        "Multiplies the learning rate of a ViT or a ConvNeXt, whose pretrained weights a ResNet's "
+        "rate would ruin.",
+        POSITIVE,
     )
     layer_decay: float = setting(
         1.0,
@@ -395,6 +429,11 @@ class OptimizerConfig(Section):
         1 / 32768, "Weight decay, on the weights of convolutions and dense layers.", NOT_NEGATIVE
     )
     decay_norms: bool = setting(False, "Apply weight decay to norms and biases too.")
+    decay_embeddings: bool = setting(
+        False,
+        "Apply it to positions, tokens, embeddings and biases that have two or more axes. Their "
+        "names tell them apart.",
+    )
     no_decay: str | None = setting(
         None, "Layers or weights that get no weight decay, such as `head,stage4*/conv1`."
     )

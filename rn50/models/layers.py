@@ -1,4 +1,4 @@
-"""The one layer of the models. Weights are float32, and it computes in the type of its input."""
+"""The layers that models share. Weights are float32, and it computes in the type of its input."""
 
 import functools
 import math
@@ -152,6 +152,36 @@ def _with_tied_gradients(pair: tuple[Array, Array]) -> tuple[Array, Array]:
 _with_tied_gradients.defvjp(
     lambda pair: (pair, None), lambda _, grads: (lax.optimization_barrier(grads),)
 )
+
+
+def patches(
+    owner: nn.Module, x: Array, side: int, features: int, init: nn.initializers.Initializer
+) -> Array:
+    """A convolution whose stride is its side, as one matmul. The weights are the `owner`'s."""
+    count, rows, columns, channels = len(x), x.shape[1] // side, x.shape[2] // side, x.shape[3]
+    shape = side, side, channels, features
+    kernel = owner.param(
+        "kernel", lambda key: init(key, (side**2 * channels, features)).reshape(shape)
+    )
+    bias = owner.param("bias", nn.initializers.zeros, (features,))
+    x = x[:, : rows * side, : columns * side].reshape(count, rows, side, columns, side * channels)
+    x = x.swapaxes(2, 3).reshape(count, rows, columns, -1)
+    return x @ kernel.reshape(-1, features).astype(x.dtype) + bias.astype(x.dtype)
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU, which pretrained weights expect. JAX's default is an approximation."""
+    return x / 2 * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def unless_skipped(branch: Array, probability: float) -> Array:
+    """Stochastic depth: each image has that chance to lose a block's branch."""
+    within_an_image = range(1, branch.ndim)
+    return (
+        nn.Dropout(probability, within_an_image, deterministic=False)(branch)
+        if probability
+        else branch
+    )
 
 
 class BundledModel(nn.Module, kw_only=True):

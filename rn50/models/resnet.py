@@ -1,8 +1,8 @@
 """ResNet v1.5 (He et al., 2015, with the stride on the 3x3 convolution), and its weights' names."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,8 +13,8 @@ from jax import lax
 from rn50.config import ModelConfig
 from rn50.config.tuning import Tuning
 from rn50.models.kernels import pooling
-from rn50.models.layers import BundledModel, ConvNorm, shared_options
-from rn50.models.spec import HEAD, ModelSpec, TorchNames
+from rn50.models.layers import BundledModel, ConvNorm, shared_options, unless_skipped
+from rn50.models.spec import HEAD, ModelSpec, Tensors, TorchNames
 
 
 class Architecture(NamedTuple):
@@ -94,8 +94,7 @@ class Block(nn.Module):
                 x, stride = pooling.halved(x), 1
             x = layer(last.features, 1, stride, relu=False, name="shortcut")(x)
         if self.skip_probability:
-            skip = nn.Dropout(self.skip_probability, broadcast_dims=(1, 2, 3), deterministic=False)
-            return nn.relu(x + skip(last(y)))
+            return nn.relu(x + unless_skipped(last(y), self.skip_probability))
         return last(y, shortcut=x)
 
 
@@ -151,13 +150,17 @@ def build(spec: ModelSpec, tuning: Tuning) -> nn.Module:
     return ResNet(ARCHITECTURES[own.name], *options, **shared_options(spec, tuning))
 
 
-class _TorchNames:
-    """A ResNet's `spec.TorchNames`. torchvision's are the standard, and timm's for a ResNet-D."""
+class _TorchNames(TorchNames):
+    """torchvision's names are the standard, and timm's for a ResNet-D."""
 
-    models: Sequence[str] = tuple(n for n, own in ARCHITECTURES.items() if not own.small_images)
+    title = "ResNet"
+    models = tuple(name for name, own in ARCHITECTURES.items() if not own.small_images)
+    model_types = ("resnet",)
     head = "fc"
+    first_tensor = (
+        r"(?:(?:layer1|4)\.0\.conv1|(?:resnet\.)?embedder\.embedder\.convolution)\.weight"
+    )
 
-    _FIRST_BLOCK = re.compile(r"(.*\.|)(layer1|4)\.0\.conv1\.weight")
     _SEQUENTIAL = (("0", "conv1"), ("1", "bn1"), *((str(3 + n), f"layer{n}") for n in range(1, 5)))
     _TRANSFORMERS = re.compile(
         r"(?:resnet\.)?"
@@ -170,10 +173,15 @@ class _TorchNames:
         is_blurred = architecture.blur_pool or architecture.blur_max_pool
         return architecture.name in self.models and not is_blurred
 
-    def prefixes(self, names: Iterable[str]) -> set[str]:
-        return {found[1] for name in names if (found := self._FIRST_BLOCK.fullmatch(name))}
+    def described(self, about: dict[str, Any]) -> dict[str, Any]:
+        if about.get("downsample_in_bottleneck") or about.get("downsample_in_first_stage"):
+            raise NotImplementedError("a ResNet with other strides than v1.5's")
+        return {}
 
-    def standard(self, name: str) -> str:
+    def standard(self, tensors: Tensors) -> Tensors:
+        return {self._standard(name): tensor for name, tensor in tensors.items()}
+
+    def _standard(self, name: str) -> str:
         if not (found := self._TRANSFORMERS.fullmatch(name)):
             first, dot, rest = re.sub(r"^classifier\.1\.", "fc.", name).partition(".")
             return dict(self._SEQUENTIAL).get(first, first) + dot + rest
@@ -185,7 +193,7 @@ class _TorchNames:
         part = part if number else f"downsample.{0 if is_conv else 1}"
         return f"layer{int(stage) + 1}.{block}.{part}.{leaf}"
 
-    def identify(self, names: Collection[str]) -> str:
+    def identify(self, tensors: Tensors) -> dict[str, Any]:
         def distance(model: str) -> int:
             blocks, bottleneck, *_ = ARCHITECTURES[model]
             convolutions = {
@@ -194,10 +202,11 @@ class _TorchNames:
                 for block in range(count)
                 for number in range(3 if bottleneck else 2)
             }
-            return len(convolutions ^ {name for name in names if ".conv" in name})
+            return len(convolutions ^ {name for name in tensors if ".conv" in name})
 
-        is_d = "conv1.0.weight" in names
-        return min((m for m in self.models if ARCHITECTURES[m].is_d == is_d), key=distance)
+        is_d = "conv1.0.weight" in tensors
+        alike = (model for model in self.models if ARCHITECTURES[model].is_d == is_d)
+        return {"model.name": min(alike, key=distance)}
 
     def of_path(self, model: str, path: tuple[str, ...]) -> str:
         """In a ResNet-D, timm numbers the stem's layers, and a shortcut's after its pool."""
@@ -217,13 +226,13 @@ class _TorchNames:
         leaves = {"bias": "bias", "mean": "running_mean", "var": "running_var"}
         return f"{module}.{leaves.get(leaf, 'weight')}"
 
-    def constructor(self, model: str, classes: int) -> str:
-        if ARCHITECTURES[model].is_d:
-            return f"timm.create_model({model!r}, num_classes={classes})"
-        return f"torchvision.models.{model}(num_classes={classes})"
+    def constructor(self, spec: ModelSpec) -> str:
+        if ARCHITECTURES[model := spec.architecture.name].is_d:
+            return super().constructor(spec)
+        return f"torchvision.models.{model}(num_classes={len(spec.classes)})"
 
     def pretrained(self, model: str) -> str:
         return f"hf:timm/{model}.{'ra2' if ARCHITECTURES[model].is_d else 'a1'}_in1k"
 
 
-TORCH: TorchNames = _TorchNames()
+TORCH = _TorchNames()

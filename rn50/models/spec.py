@@ -1,16 +1,17 @@
 """`ModelSpec`: all that it takes to rebuild a model and to feed it. It is a plain value."""
 
+import abc
 import dataclasses
 import importlib
+import re
 import typing
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
 from rn50 import seams
 from rn50.config import Config, DataConfig, ModelConfig
-from rn50.config.sections import FAMILIES
 from rn50.config.settings import names_in
 from rn50.config.tuning import Tuning
 from rn50.errors import InputError
@@ -22,7 +23,11 @@ COLLECTIONS = ("params", "batch_stats")
 HEAD = "head"  # The layer that gives the logits.
 _ALL_BUT_HEAD = "backbone"
 # The settings that a model cannot do without, and then all that weights are stored with.
-MODEL_KEYS = ("model.name", "model.blur_pool", "model.blur_max_pool", "data.mean", "data.std")
+MODEL_KEYS = (
+    *("model.name", "model.blur_pool", "model.blur_max_pool", "model.norm_epsilon"),
+    *("model.position_grid", "model.antialias_positions", "model.with_patch_mean"),
+    *("data.mean", "data.std"),
+)
 KEYS = (
     *MODEL_KEYS,
     *("model.module", "data.train_size", "data.eval_size", "data.eval_crop_fraction"),
@@ -86,9 +91,7 @@ class ModelSpec:
     @property
     def family(self) -> "Family":
         """The module that defines the architecture. Asking for it imports JAX."""
-        return family_named(
-            "custom" if self.architecture.module else FAMILIES[self.architecture.name]
-        )
+        return family_named(self.architecture.family)
 
     def is_frozen(self, layer: str) -> bool:
         """Whether `model.freeze` covers that top-level layer."""
@@ -108,32 +111,58 @@ class ModelSpec:
             raise InputError(f"model.freeze={freeze} leaves nothing to train. Leave out a layer.")
 
 
-class TorchNames(Protocol):
-    """How torchvision, timm and Transformers name a family's weights."""
+class TorchNames(abc.ABC):
+    """How torchvision, timm and Transformers name a family's models and their weights."""
 
+    title: str  # Of the family, for messages.
     models: Sequence[str]  # Those of the family that one of them has.
-    head: str  # What they call the last layer.
+    model_types: Sequence[str]  # What Transformers calls the family.
+    head: str  # The standard name of the last layer.
+    first_tensor: str  # A pattern for a name that each model has just once, and no other family.
+    renamings: Sequence[tuple[str, str]] = ()  # Patterns that make any library's name standard.
 
-    def has(self, architecture: ModelConfig) -> bool:
-        """Whether one of them has just that architecture."""
+    @abc.abstractmethod
+    def identify(self, tensors: Tensors) -> dict[str, Any]:
+        """The settings of the model that those standard tensors are nearest to."""
 
-    def prefixes(self, names: Iterable[str]) -> set[str]:
-        """What comes before the family's own names, for each such model among those tensors."""
-
-    def standard(self, name: str) -> str:
-        """A tensor's name as `of_path` gives it, from the name that any of the libraries has."""
-
-    def identify(self, names: Collection[str]) -> str:
-        """The one of `models` that tensors with those standard names are nearest to."""
-
+    @abc.abstractmethod
     def of_path(self, model: str, path: tuple[str, ...]) -> str:
         """The standard name of the variable at a path such as (`params`, `stem`, `kernel`)."""
 
-    def constructor(self, model: str, classes: int) -> str:
-        """The line of Python that makes that model there."""
+    @abc.abstractmethod
+    def pretrained(self, model: str) -> str | None:
+        """Any weights of that model which can be downloaded, as `init_from` takes them."""
 
-    def pretrained(self, model: str) -> str:
-        """Weights of that model which can be downloaded, as `init_from` takes them."""
+    def has(self, architecture: ModelConfig) -> bool:
+        """Whether one of the libraries has just that architecture."""
+        return architecture.name in self.models
+
+    def has_architecture(self, name: str) -> bool:
+        """Whether timm's model of that name is of the family."""
+        return name.removeprefix("tv_") in self.models
+
+    def described(self, about: dict[str, Any]) -> dict[str, Any]:
+        """The settings in Transformers' config. A variant raises `NotImplementedError`."""
+        return {}
+
+    def prefixes(self, names: Iterable[str]) -> set[str]:
+        """What comes before the family's own names, for each such model among those tensors."""
+        pattern = re.compile(rf"(|.*?\.)(?:{self.first_tensor})")
+        return {found[1] for name in names if (found := pattern.fullmatch(name))}
+
+    def standard(self, tensors: Tensors) -> Tensors:
+        """Any library's tensors under the names that `of_path` gives."""
+        for pattern, replacement in self.renamings:
+            tensors = {re.sub(pattern, replacement, name): own for name, own in tensors.items()}
+        return tensors
+
+    def exported(self, spec: ModelSpec, variables: Tree) -> tuple[Tree, dict[str, Any]]:
+        """The variables with which PyTorch gives rn50's logits, and the settings that change."""
+        return variables, {}
+
+    def constructor(self, spec: ModelSpec) -> str:
+        """The line of Python that makes the model there."""
+        return f"timm.create_model({spec.architecture.name!r}, num_classes={len(spec.classes)})"
 
 
 class Family(Protocol):

@@ -102,12 +102,12 @@ class SavedRun:
         now, then = settings.to_dict(config), self.settings
         if not (self.steps and then):
             return {}
-        asked = self._record.get("asked", {})
+        keys = migration.BEFORE_THE_KEY.keys() - self._record["config"].keys()
         if self.predates_manifests:  # These are the keys whose values a later rn50 may change.
             corrected = (key for key, pair in _CORRECTED.items() if (then[key], now[key]) == pair)
-            squares = ["data.decoded_max_size"] * (not then["data.decoded_max_size"])
-            keys = {*migration.BEFORE_THE_KEY, *corrected, *squares}.difference(overridden)
-            asked = {key: value for key, value in now.items() if key in keys}
+            keys |= {*corrected, *["data.decoded_max_size"] * (not then["data.decoded_max_size"])}
+        asked = {key: value for key, value in now.items() if key in keys and key not in overridden}
+        asked |= self._record.get("asked", {})
         return {
             key: then[key]
             for key, value in asked.items()

@@ -6,6 +6,7 @@ To add one, give it a row in `_named`'s table, and its name to `optimizer.name` 
 
 import fnmatch
 import functools
+import re
 from collections.abc import Callable, Sequence
 
 import jax
@@ -22,6 +23,10 @@ from rn50.models.spec import HEAD, Tree
 from rn50.user_code import defined_at, error_context
 
 _LARS_TRUST = 0.001
+# The last word of a weight's own name, such as `bias`, `pos_embedding` or `cls`.
+_EMBEDDING = re.compile(
+    r"(^|_)(bias|scale|pos|position|embed|embedding|cls|token|register)s?$", re.IGNORECASE
+)
 
 
 Agree = Callable[[Array], Array]
@@ -168,7 +173,9 @@ def _not_exempted(config: OptimizerConfig, params: Tree, least_axes: int) -> Tre
     exempted = names_in(config.no_decay)
 
     def is_decayed(path: Tree, param: Array) -> bool:
-        return param.ndim >= least_axes and not any(_covers(n, path) for n in exempted)
+        is_embedding = least_axes and not config.decay_embeddings and _EMBEDDING.search(path[-1])
+        is_exempted = is_embedding or any(_covers(name, path) for name in exempted)
+        return param.ndim >= least_axes and not is_exempted
 
     return traverse_util.path_aware_map(is_decayed, params)
 

@@ -1,6 +1,7 @@
 """Downloads a model's weights and their description from the Hugging Face hub."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from rn50 import paths
 from rn50.errors import InputError
-from rn50.weights.tensor_files import DESCRIPTIONS, FILE
+from rn50.weights import descriptions
 
 PREFIX = "hf:"
 
@@ -32,13 +33,17 @@ def downloaded(repository: str) -> Iterator[Path]:
             return Path(huggingface_hub.hf_hub_download(repository, name, cache_dir=cache))
 
         try:
-            path = fetch(FILE)
-            if b'"pretrained_cfg"' not in fetch(DESCRIPTIONS[0]).read_bytes():
-                fetch(DESCRIPTIONS[1])
+            about = json.loads(fetch(descriptions.FILES[0]).read_bytes())
+            descriptions.model_settings(about, PREFIX + repository)  # Before the long download.
+            path = fetch(descriptions.WEIGHTS)
+            if "pretrained_cfg" not in about:
+                fetch(descriptions.FILES[1])
+        except InputError:
+            raise
         except errors.RemoteEntryNotFoundError as error:
             raise InputError(
-                f"{PREFIX}{repository} lacks {FILE} or the JSON files that describe it. "
-                "Download its weights yourself, and give that file."
+                f"{PREFIX}{repository} lacks {descriptions.WEIGHTS} or the JSON files that "
+                "describe it. Download its weights yourself, and give that file."
             ) from error
         except Exception as error:  # The hub's client and its HTTP library have dozens.
             reason = re.split(r"\.\s|\n", f"{error} ".lstrip())[0].strip()

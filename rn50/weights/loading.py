@@ -20,7 +20,7 @@ from rn50.run_folder.metrics import Evaluations
 from rn50.run_folder.saved import SavedRun
 from rn50.startup import runtime
 from rn50.store import Store, with_retries
-from rn50.weights import hugging_face, pytorch, tensor_files
+from rn50.weights import descriptions, hugging_face, pytorch, tensor_files
 from rn50.weights.trained import Weights
 
 FORMS = (
@@ -60,7 +60,7 @@ def load_again(typed: str) -> Weights:
     parts = _OF_A_RUN.fullmatch(typed)
     assert parts is not None
     places = [Path(os.path.abspath(os.path.expanduser(name))) for name in (typed, parts[1])]
-    inner = "", files.CHECKPOINTS, files.METRICS, tensor_files.FILE, *tensor_files.DESCRIPTIONS
+    inner = "", files.CHECKPOINTS, files.METRICS, descriptions.WEIGHTS, *descriptions.FILES
     stamps = (
         Stamp.of(place / name) for place in places for name in inner if os.path.exists(place / name)
     )
@@ -110,13 +110,15 @@ def _load_local(typed: str) -> Weights:
 
 
 def _only_file(folder: Path) -> Path:
-    if (folder / tensor_files.FILE).is_file():
-        return folder / tensor_files.FILE
+    if (folder / descriptions.WEIGHTS).is_file():
+        return folder / descriptions.WEIGHTS
     found = sorted(path for path in folder.iterdir() if path.name.endswith(pytorch.PICKLE_SUFFIXES))
     if len(found) > 1:
         raise InputError(f"{folder} holds {found[0].name} and {found[1].name}. Give one of them.")
     if not found:
-        raise InputError(f"{folder} holds no checkpoint, and no {tensor_files.FILE}. Give {FORMS}.")
+        raise InputError(
+            f"{folder} holds no checkpoint, and no {descriptions.WEIGHTS}. Give {FORMS}."
+        )
     return found[0]
 
 

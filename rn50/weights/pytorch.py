@@ -13,19 +13,19 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 
-from rn50.config import Config
+from rn50.config import Config, settings
 from rn50.config.sections import FAMILIES
 from rn50.errors import InputError
 from rn50.models.classifier import Classifier
-from rn50.models.spec import HEAD, ModelSpec, Tensors, TorchNames, Tree, family_named
+from rn50.models.spec import COLLECTIONS, HEAD, ModelSpec, Tensors, TorchNames, Tree, family_named
 
 COUNTER = "num_batches_tracked"
-_TO_TORCH = {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}  # The order of the axes, by their number.
+_TO_TORCH = {4: (3, 2, 0, 1), 3: (0, 1, 2), 2: (1, 0), 1: (0,)}  # The axes, by their number.
 _WRAPPERS = re.compile(r"^((module|model|state_dict|_orig_mod)\.)+")  # Of DDP, compiling and such.
 # Of several models in one file: copies that only follow another, and then DINO's student.
 _SECOND_CHOICES = (r"encoder_k|key_encoder|momentum|target|(?<![a-z])ema(?![a-z])", "student")
@@ -40,7 +40,7 @@ _CONVERTER = Path(__file__).with_name("convert_pth.py")
 class Imported(NamedTuple):
     """The model in a checkpoint. It has a head only if that is one linear layer."""
 
-    name: str
+    settings: dict[str, Any]
     variables: Tree
     counters: Tensors  # Of each norm's batches, which only PyTorch keeps.
     remarks: list[str]  # On what was chosen.
@@ -51,9 +51,12 @@ def families() -> list[TorchNames]:
     return [own for name in dict.fromkeys(FAMILIES.values()) if (own := family_named(name).TORCH)]
 
 
-def known_models() -> list[str]:
-    """The models that can be imported."""
-    return [model for names in families() for model in names.models]
+def unknown(what: str) -> InputError:
+    """The error for weights of another architecture. `what` is a sentence that names it."""
+    return InputError(
+        f"{what} rn50 has the families {', '.join(names.title for names in families())}. Use "
+        "weights of one of those, or write the model as model.module."
+    )
 
 
 def names_for(spec: ModelSpec) -> TorchNames | None:
@@ -74,30 +77,36 @@ def from_torch(tensors: Tensors, origin: str) -> Imported:
     """The model among those tensors, whatever wraps it and whatever head it has."""
     names = max(families(), key=lambda names: len(names.prefixes(tensors)))
     prefixes = names.prefixes(tensors)
+    if not prefixes:
+        raise unknown(
+            f"{origin} is of another architecture, with {min(tensors, default='nothing')}."
+        )
     prefix = _chosen(sorted(prefixes), origin)
     rivals = tuple(other for other in prefixes if not prefix.startswith(other))
-    own = {
-        names.standard(_WRAPPERS.sub("", name.removeprefix(prefix))): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix) and not name.startswith(rivals)
-    }
-    head = [(name, own.pop(name)) for name in list(own) if _OF_A_HEAD.match(name)]
+    own = names.standard(
+        {
+            _WRAPPERS.sub("", name.removeprefix(prefix)): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(prefix) and not name.startswith(rivals)
+        }
+    )
+    settings.update(config := Config(), found := names.identify(own))
+    model, shapes = config.model.name, Classifier(ModelSpec.of(config, "0")).variable_shapes()
+    features = len(shapes["params"].pop(HEAD)["kernel"])
+    body = {names.of_path(model, path) for path in traverse_util.flatten_dict(shapes)}
+    head = [(n, own.pop(n)) for n in list(own) if _OF_A_HEAD.match(n) and n not in body]
     head += _beside(prefix, tensors)
     counters = {name: own.pop(name) for name in list(own) if name.endswith(COUNTER)}
     remarks = [f"Its model is the one under {prefix[:-1]}."] * bool(_WRAPPERS.sub("", prefix))
 
-    config, linear = Config(), _as_linear(head)
-    config.model.name = model = names.identify(own)
-    classes = map(str, range(np.size(linear.get("bias", 0))))
-    shapes = Classifier(ModelSpec.of(config, classes)).variable_shapes()
-    if linear and linear["weight"].shape[1:] == shapes["params"][HEAD]["kernel"].shape[:1]:
+    if (linear := _as_linear(head)) and linear["weight"].shape[1:] == (features,):
         own |= {f"{names.head}.{leaf}": tensor for leaf, tensor in linear.items()}
-    else:
-        del shapes["params"][HEAD]
-        if head:
-            first = min(name for name, _ in head)
-            remarks.append(f"Its head is no single linear layer, and is left out ({first}).")
-    return Imported(model, _as_variables(own, shapes, names, model, origin), counters, remarks)
+        count = linear["bias"].size
+        shapes["params"][HEAD] = {"kernel": np.empty((features, count)), "bias": np.empty(count)}
+    elif head:
+        first = min(name for name, _ in head)
+        remarks.append(f"Its head is no single linear layer, and is left out ({first}).")
+    return Imported(found, _as_variables(own, shapes, names, model, origin), counters, remarks)
 
 
 def is_pickle(path: Path) -> bool:
@@ -137,10 +146,7 @@ def converted(path: Path) -> Iterator[Path]:
 
 def _as_variables(left: Tensors, shapes: Tree, names: TorchNames, model: str, origin: str) -> Tree:
     def refuse(problem: str) -> InputError:
-        return InputError(
-            f"{origin} is nearest to {model}, but {problem}. "
-            f"rn50 takes {', '.join(known_models())} whole, as torchvision or timm names them."
-        )
+        return unknown(f"{origin} is nearest to {model}, but {problem}.")
 
     flat = {}
     for path, leaf in traverse_util.flatten_dict(shapes).items():
@@ -155,7 +161,7 @@ def _as_variables(left: Tensors, shapes: Tree, names: TorchNames, model: str, or
             raise InputError(f"{name} in {origin} is not finite. Use weights from before that.")
     if left:
         raise refuse(f"it also has {min(left)}")
-    return traverse_util.unflatten_dict(flat)
+    return {kind: {} for kind in COLLECTIONS} | traverse_util.unflatten_dict(flat)
 
 
 def _as_linear(head: list[tuple[str, np.ndarray]]) -> Tensors:

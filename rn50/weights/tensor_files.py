@@ -3,10 +3,8 @@
 import base64
 import dataclasses
 import json
-import math
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -18,15 +16,11 @@ from rn50 import files, store
 from rn50.config import Config, migration, settings
 from rn50.errors import InputError
 from rn50.models.spec import COLLECTIONS, HEAD, KEYS, Tensors, TorchNames
-from rn50.weights import classes, pytorch, trained
+from rn50.weights import classes, descriptions, pytorch, trained
 from rn50.weights.trained import Weights
-
-FILE = "model.safetensors"
-DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm has one, and Transformers both.
 
 _METADATA_KEY, _FLAX, _TRAINED_ON = "rn50", "flax", "trained_on"
 _MOST_DIGESTS = 4_000_000  # A safetensors header may have 100 MB.
-_BICUBIC = ("bicubic", 3)  # timm's word, and Pillow's number.
 
 
 def read(path: Path, origin: str) -> Weights:
@@ -43,7 +37,9 @@ def read(path: Path, origin: str) -> Weights:
         about = json.loads(metadata.get(_METADATA_KEY, "{}"))
         if about:
             files.check_version(files.EXPORT, about["format_version"], path)
-        names, own = (about["classes"], about["settings"]) if about else _described_beside(path)
+        names, own = (
+            (about["classes"], about["settings"]) if about else descriptions.beside(path, origin)
+        )
         own = {key: value for key, value in migration.completed(own).items() if key in KEYS}
         settings.update(config := Config(), own)
         seen = Seen(_unpacked(about[_TRAINED_ON])) if _TRAINED_ON in about else None
@@ -90,7 +86,9 @@ def serialized(weights: Weights) -> bytes:
         tensors = {name: np.asarray(array, order="C") for name, array in flat.items()}
         about |= {"names": _FLAX, "training_only": sorted(weights._training_only)}
         return safetensors.numpy.save(tensors, {"format": _FLAX, _METADATA_KEY: json.dumps(about)})
-    tensors = pytorch.to_torch(weights.variables, names, weights.settings["model.name"])
+    variables, changed = names.exported(trained.spec_of(weights), weights.variables)
+    about["settings"] = weights.settings | changed
+    tensors = pytorch.to_torch(variables, names, weights.settings["model.name"])
     for name in [name for name in tensors if name.endswith("running_mean")]:
         counter = name.replace("running_mean", pytorch.COUNTER)
         tensors[counter] = weights._counters.get(counter, np.array(weights.step, np.int64))
@@ -114,7 +112,8 @@ def _contents(path: Path) -> tuple[Tensors, dict[str, str]]:
 
 
 def _of_pytorch(tensors: Tensors, origin: str, given: list[str], config: Config) -> Weights:
-    config.model.name, variables, counters, remarks = pytorch.from_torch(tensors, origin)
+    model, variables, counters, remarks = pytorch.from_torch(tensors, origin)
+    settings.update(config, model)
     config.validate()
     count = len(variables["params"].get(HEAD, {}).get("bias", ()))
     names = tuple(map(str, given)) if len(given) == count else classes.numbered(count)
@@ -125,41 +124,3 @@ def _of_pytorch(tensors: Tensors, origin: str, given: list[str], config: Config)
     return Weights(
         origin, variables, names, chosen, _counters=counters, _has_names=has_names, _remarks=remarks
     )
-
-
-def _described_beside(path: Path) -> tuple[list[str], dict[str, Any]]:
-    """The class names and the preprocessing. Without any, they are those of torchvision's V1."""
-    found = [path.with_name(name) for name in DESCRIPTIONS]
-    present = [path.name in (FILE, "pytorch_model.bin") and file.is_file() for file in found]
-    parsed: list[files.Json] = [
-        json.loads(file.read_bytes()) if there else {}
-        for file, there in zip(found, present, strict=True)
-    ]
-    about, processor = parsed
-    if about.get("downsample_in_bottleneck") or about.get("downsample_in_first_stage"):
-        raise InputError(
-            f"{found[0]} describes a ResNet with other strides than v1.5's. Use another."
-        )
-    known = pytorch.known_models()
-    if about.get("architecture", known[0]).removeprefix("tv_") not in known:
-        raise InputError(
-            f"{found[0]} describes {about['architecture']}. rn50 has {', '.join(known)}."
-        )
-    by_number = about.get("id2label", {})
-    names = about.get("label_names") or [by_number[key] for key in sorted(by_number, key=int)]
-    view = about.get("pretrained_cfg") or processor
-    size = view.get("input_size", [view.get("size", 224)])[-1]
-    size = size["shortest_edge"] if isinstance(size, dict) else size
-    default = Config().data
-    return names, {
-        "data.train_size": size,
-        "data.eval_size": size,
-        "data.eval_crop_fraction": size / math.floor(size / view.get("crop_pct", 0.875)),
-        "data.eval_interpolation": (
-            "bicubic" if view.get("interpolation", view.get("resample")) in _BICUBIC else "bilinear"
-        ),
-        "data.transparency": default.transparency,
-        "data.pixel_range": default.pixel_range,
-        "data.mean": view.get("mean", view.get("image_mean", default.mean)),
-        "data.std": view.get("std", view.get("image_std", default.std)),
-    }

@@ -112,7 +112,8 @@ def require_usable(weights: Weights, shapes: Tree, model: str) -> None:
 def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
     """The variables that a run starts from, if its own have those shapes.
 
-    The head is kept, for just the spec's classes, if it knows them all. Otherwise it is left out.
+    Classes keep their part of the head by name, if the weights know all of the spec's, or if half
+    of their own are among those. A new class then starts as the mean of the others.
     """
     params, wanted = dict(weights.variables["params"]), flattened(shapes)
     places = classes.match(spec.classes, weights.classes)
@@ -121,8 +122,14 @@ def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
             f"{weights.origin} has other classes than this data, and no layer called {HEAD} to "
             f"replace. Train it with its last layer named {HEAD}."
         )
-    if HEAD in params and None not in places and not classes.are_only_numbers(spec.classes):
-        params[HEAD] = {name: array[..., places] for name, array in params[HEAD].items()}
+    known = [place for place in places if place is not None]
+    is_kept = len(known) == len(places) or 2 * len(known) >= max(1, len(weights.classes))
+    if HEAD in params and is_kept and not classes.are_only_numbers(spec.classes):
+        places = [-1 if place is None else place for place in places]
+        params[HEAD] = {
+            name: np.append(array, array[..., known].mean(-1, keepdims=True), -1)[..., places]
+            for name, array in params[HEAD].items()
+        }
     else:
         params.pop(HEAD, None)
         wanted = {path: leaf for path, leaf in wanted.items() if path[:2] != ("params", HEAD)}
@@ -130,6 +137,8 @@ def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
     model = "model.module" if spec.architecture.module else spec.architecture.name
     _require_fit(flattened(variables), wanted, weights.origin, model)
     head = "its own head" if HEAD in params else f"a new head for {len(spec.classes):,} classes"
+    if HEAD in params and len(known) < len(places):
+        head += f" for {len(known):,} of the {len(places):,} classes"
     _log.info(" ".join([f"Starting from {weights.origin}, with {head}.", *weights._remarks]))
     return variables
 

@@ -106,3 +106,20 @@ def _in_blocks(x: Array) -> Array:
     count, height, width, channels = x.shape
     split = x.reshape(count, height // 2, 2, width // 2, 2 * channels)
     return split.swapaxes(2, 3).reshape(count, height // 2, width // 2, 4 * channels)
+
+
+def depthwise(x: Array, weights: Array, tuning: Tuning) -> Array:
+    """Convolves each channel with its own square of `weights`, and keeps the image's size."""
+    side, (_, height, width, channels) = len(weights), x.shape
+    if not tuning.matrix_convs:
+        numbers = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, weights, (1, 1), "SAME", None, None, numbers, channels)
+    # XLA's CPU compiler would convolve one channel at a time. This adds up shifted images.
+    padded = jnp.pad(x, [(0, 0), *[(side // 2, side // 2)] * 2, (0, 0)])
+
+    @jax.checkpoint
+    def add_row(total: Array, row: Array) -> tuple[Array, None]:
+        seen = lax.dynamic_slice_in_dim(padded, row, height, axis=1)
+        return sum((seen[:, :, n : n + width] * weights[row, n] for n in range(side)), total), None
+
+    return lax.scan(add_row, jnp.zeros_like(x), jnp.arange(side))[0]

@@ -214,7 +214,7 @@ def test_transformers_names_become_torchvisions():
         "resnet.encoder.stages.0.layers.0.shortcut.normalization.x": "layer1.0.downsample.1.x",
         "classifier.1.weight": "fc.weight",
     }
-    assert list(map(resnet.TORCH.standard, names)) == list(names.values())
+    assert list(resnet.TORCH.standard(names)) == list(names.values())
 
 
 def under(prefix, tensors, **head):
