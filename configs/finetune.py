@@ -9,10 +9,12 @@ from rn50.config import Config
 def get_config() -> Config:
     config = Config(devices=1, batch_size=16, group_size=16, epochs=10, log_every=10)
     config.init_from = "hf:timm/resnet18.a1_in1k"
+    config.calibrate = True
     config.model.name = "resnet18"  # Other weights bring their own.
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 0.008  # 0.0005 at this batch size.
     config.optimizer.head_rate_factor = 40  # It starts from nothing, and has few steps.
+    config.optimizer.vit_rate_factor = 0.02
     config.optimizer.warmup_epochs = 0.5
     config.optimizer.momentum = 0.9
     config.optimizer.weight_decay = 0.01

@@ -22,6 +22,10 @@ class NotInPlaceError(DataError):
     """The format has no random access, so it must be prepared first."""
 
 
+class NoTestSplitError(DataError):
+    """The test split was asked for, and the data has none."""
+
+
 class BadImageError(Exception):
     """One example is unusable, and the rest may be fine. The message is only the reason."""
 

@@ -205,6 +205,21 @@ class Manifest:
                 counts[number] += count
         return counts
 
+    def validation_fingerprint(self) -> str:
+        """As `fingerprint`, for the validation images and their labels alone."""
+        own = self.validation.only(np.arange(len(self.validation)))
+        labels = np.unique(own.labels).tolist()
+        classes = [[self.classes[number] for number in self.classes_of(n)] for n in labels]
+        digest = hashlib.sha256(ascii(classes).encode())
+        for column in (
+            own.names,
+            own.offsets,
+            np.searchsorted(labels, own.labels),
+            own.digests[:, :1],
+        ):
+            digest.update(column.tobytes())
+        return digest.hexdigest()[:16]
+
     def fingerprint(self) -> str:
         """Tells datasets apart by their classes, examples and order, wherever they are mounted."""
         digest = hashlib.sha256("\n".join(self.classes).encode(errors="surrogatepass"))

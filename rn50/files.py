@@ -13,22 +13,26 @@ BAD_IMAGES, METRICS, TIMES = "bad_images.jsonl", "metrics.jsonl", "times.json"
 CODE, EVALUATION, LOGS, OWNER = "code", "evaluation.json", "logs", "owner.json"
 REPORT, MISTAKES, EXPORT = "report.html", "mistakes.html", "exported weights"
 EMBEDDINGS, ONNX, MANIFEST = "embeddings", "exported ONNX", "manifest.npz"
+RESULTS, FEATURES, AUDIT = "results.json", "features", "audit.html"
 
 # Raise one when an older rn50 would misread that kind, and keep reading every older version.
 # `input_pipeline` has three more, each beside its code: indexes, prepared data and squares.
 FORMAT_VERSIONS = {
+    AUDIT: 1,
     BAD_IMAGES: 1,
     CHECKPOINTS: 1,
     CONFIG: 1,
     EMBEDDINGS: 1,
     EVALUATION: 1,
     EXPORT: 3,
+    FEATURES: 1,
     MANIFEST: 1,
     METRICS: 1,
     MISTAKES: 1,
     ONNX: 2,
     OWNER: 1,
     REPORT: 1,
+    RESULTS: 1,
     STARTS: 1,
     STATUS: 1,
     TIMES: 1,
@@ -39,6 +43,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     BAD_IMAGES: {"name": str},
     METRICS: {"kind": str, "step": int},
     OWNER: {"holder": str},
+    RESULTS: {"step": int, "ema": bool, "temperature": float},
     STARTS: {"version": str, "source": str},
     TIMES: {"seconds": dict},
 }

@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
 # These may differ between the hosts of a job. The data and the teacher are compared by content.
 _OF_ONE_HOST = (
-    *("teacher", "data.path", "data.labels", "data.validation_"),
+    *("teacher", "data.path", "data.labels", "data.corrections", "data.validation_"),
     *("network.interface", "network.ib_adapter"),
 )
 

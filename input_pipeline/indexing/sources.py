@@ -11,13 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline import names
-from input_pipeline.errors import DataError, NotInPlaceError, naming_unreadable_files
+from input_pipeline.errors import (
+    DataError,
+    NoTestSplitError,
+    NotInPlaceError,
+    naming_unreadable_files,
+)
 from input_pipeline.formats import folders
 from input_pipeline.indexing import discovery, manifest_file, tables, unused_tables
 from input_pipeline.indexing.classes import ClassMap, LabelSets, mended, without_masks
 from input_pipeline.indexing.discovery import Place, Places
-from input_pipeline.labels import by_path, search
-from input_pipeline.listing import Listing, Scan
+from input_pipeline.labels import by_path, corrections, search
+from input_pipeline.listing import MAX_TABLE_BYTES, Listing, Scan
 from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION, role_of
 from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
@@ -41,6 +46,7 @@ class Source:
     options: LayoutOptions
     is_output: Callable[[Path], bool]  # Whether rn50 wrote that file, which is then never read.
     is_only_validation: bool = False  # Then `train` is that split.
+    corrections: Path | None = None
 
     def index(
         self,
@@ -76,11 +82,16 @@ class Source:
                 ) from error
             except DataError as error:  # An ambiguity may well be its cause.
                 said = [*(ambiguity.message for ambiguity in scan.ambiguities[:1]), str(error)]
-                raise DataError("\n".join(said)) from error
+                kind = NoTestSplitError if isinstance(error, NoTestSplitError) else DataError
+                raise kind("\n".join(said)) from error
             if cache_dir:
                 manifest_file.store_cached(cache_dir, key, manifest, scan.stamps)
-        if manifest.ambiguities and not unchecked:
-            kinds, messages = zip(*manifest.ambiguities[:_MOST_AMBIGUITIES], strict=True)
+        if self.corrections:
+            with naming_unreadable_files():
+                manifest = with_retries(corrections.applied, manifest, self.corrections, self.root)
+        ambiguities = [one for one in manifest.ambiguities if one.kind not in self.options.accepted]
+        if ambiguities and not unchecked:
+            kinds, messages = zip(*ambiguities[:_MOST_AMBIGUITIES], strict=True)
             raise DataError(
                 "\n".join(
                     [*messages, f"To go on with that reading, add {self.options.accepting(*kinds)}"]
@@ -92,6 +103,7 @@ class Source:
         """The flags that give this source to `rn50 eval` or `rn50 prepare`."""
         given: dict[str, object] = {"data": self.typed[0], "validation_path": self.typed[1]}
         given |= {"validation_labels": self.label_file, **self.options._asdict()}
+        given["corrections"] = self.corrections
         given["validation_split"] = self.options.validates_on_test and names.TEST
         if self.options.labels == Path(self.typed[0]).expanduser().absolute():
             del given["labels"]
@@ -139,7 +151,7 @@ class Source:
             if scan.options.names_a_column and are_files and not scan.tables:
                 raise search.no_labels(listings[TRAIN], scan)
         if scan.options.validates_on_test and not held and not self.is_only_validation:
-            raise DataError(
+            raise NoTestSplitError(
                 f"data.validation_split is test, and {self.root} has no test split. Give the "
                 f"folder that holds train and test, or add {flag('validation_split', VALIDATION)}."
             )
@@ -242,14 +254,22 @@ def locate(
     validation_labels: str | None = None,
     options: LayoutOptions | None = None,
     is_output: Callable[[Path], bool] = lambda _: False,
+    corrected_by: str | None = None,
 ) -> Source:
-    """Finds the dataset that `path` means. A file or folder wins over a TFDS name. It is quick."""
+    """Finds the dataset that `path` means. A file or folder wins over a TFDS name. It is quick.
+
+    An audit's table names only a few images, so as the `labels` it is taken for corrections.
+    """
     with naming_unreadable_files():
         options, label_file = (
             options or LayoutOptions(),
             with_retries(_label_file, validation_labels),
         )
-        return with_retries(_locate, path, validation_path, label_file, options, is_output)
+        table = with_retries(_label_file, corrected_by)
+        if not table and (table := with_retries(_audit_table, options.labels)):
+            options = options._replace(labels=None)
+        source = with_retries(_locate, path, validation_path, label_file, options, is_output)
+        return dataclasses.replace(source, corrections=table)
 
 
 def _locate(
@@ -299,6 +319,12 @@ def _label_file(typed: str | Path | None) -> Path | None:
     if path and not path.exists():
         raise DataError(f"The label file {path} does not exist. Correct its path.")
     return path
+
+
+def _audit_table(typed: str | Path | None) -> Path | None:
+    path = _label_file(typed)
+    is_table = path and path.is_file() and path.stat().st_size <= MAX_TABLE_BYTES
+    return path if path and is_table and corrections.are_findings(path.read_bytes(), path) else None
 
 
 def _list(place: Place, scan: Scan) -> Listing:

@@ -9,6 +9,7 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels import (
     columns,
+    corrections,
     multi_label,
     records,
     splits,
@@ -178,6 +179,8 @@ def grid_of(
     content: bytes, path: Path, lookup: Lookup, options: LayoutOptions, is_given: bool = False
 ) -> Grid | None:
     """The table in a file of any kind. None if it names no image, or is rn50's own output."""
+    if corrections.are_findings(content, path):
+        return None
     if content.startswith(b"PAR1"):
         grid = columns.grid_of_rows(records.parquet_rows(content, path), path, lookup, options)
     elif content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

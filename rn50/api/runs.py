@@ -57,6 +57,7 @@ def evaluate(
     config: Config | PathLike | None = None,
     limit_classes: bool = False,
     split: str | None = None,
+    against: Weights | PathLike | None = None,
     **overrides: Any,
 ) -> dict[str, Any]:
     """What `rn50 eval --json --per_class` gives. It has processes of its own, as `train` has."""
@@ -64,6 +65,9 @@ def evaluate(
         config, weights = config or weights._config, _stored_name(weights)
     given = [f"--weights={os.fspath(weights)}", f"--data={os.fspath(data)}"]
     given += ["--limit_classes"] * limit_classes + [f"--split={split}"] * bool(split)
+    if against:
+        other = against if isinstance(against, str | os.PathLike) else _stored_name(against)
+        given.append(f"--against={os.fspath(other)}")
     with _flags_for(config or Config(), overrides) as flags:
         _run(["eval", *given, *flags, "--json", "--per_class"], printed := io.StringIO())
     return json.loads(printed.getvalue().splitlines()[-1])  # A config file may print too.

@@ -70,14 +70,15 @@ def _prepare(options: Options) -> None:
 def _eval(options: Options) -> None:
     """Evaluates weights on a dataset's validation split, or on all of a path with only one split.
 
-      rn50 eval --weights=W --data=PATH [--split=test] [--per_class] [--output=FILE.csv]
-                [--report=FILE.html] [--json]
+      rn50 eval --weights=W --data=PATH [--split=test] [--against=W] [--per_class]
+                [--output=FILE.csv] [--report=FILE.html] [--json]
 
     The model and the preprocessing come with the weights. Classes are matched by name. Images that
     the weights were trained on are left out.
     """
     options.add_config_flag()
     options.add_weights_flag()
+    options.path("against", "W", "Other weights, to compare on the same images by a paired test.")
     options.path("data", "PATH", "What data.path takes.")
     splits = "train", "validation", "test"
     options.choice("split", "NAME", "The split to score: train, validation or test.", splits)
@@ -109,18 +110,38 @@ def _predict(options: Options) -> None:
 def _embed(options: Options) -> None:
     """Writes the features of images: what the model's head is given.
 
+      rn50 embed --weights=W --data=PATH --output=FILE.npz
       rn50 embed --weights=W IMAGE_OR_FOLDER... --output=FILE.npz
 
     The weights may be a backbone with no head, or with another.
     """
     options.add_config_flag()
-    options.take_paths("Name an image or a folder: rn50 embed --weights=W IMAGE_OR_FOLDER...")
+    options.take_paths("Give either --data=PATH, or images and folders of them.", instead="data")
     options.add_weights_flag()
+    options.path("data", "PATH", "What data.path takes. It adds the arrays labels and splits.")
+    options.add_data_flags()
     options.output(
         "output", "FILE.npz", "Gets the arrays paths and features, a row for each image."
     )
     options.add_overwrite_flag()
     options.require("weights", "output")
+
+
+def _audit(options: Options) -> None:
+    """Lists a dataset's likely wrong labels and its near-duplicates. It changes no data.
+
+      rn50 audit --data=PATH --output=FILE.csv [--report=FILE.html] [--weights=W]
+
+    Edit the table's column label, and give the table back as data.corrections.
+    """
+    options.add_config_flag()
+    options.path("data", "PATH", "What data.path takes.")
+    options.add_data_flags()
+    options.add_weights_flag(default="hf:facebook/dinov2-small")
+    options.output("output", "FILE.csv", "Gets a row for each finding, the likeliest first.")
+    options.output("report", "FILE.html", "Writes a page with the pictures.")
+    options.add_overwrite_flag()
+    options.require("data", "output")
 
 
 def _export(options: Options) -> None:
@@ -129,7 +150,7 @@ def _export(options: Options) -> None:
       rn50 export --weights=W --output=FILE.safetensors
       rn50 export --weights=W --output=FILE.onnx
 
-    A ResNet that torchvision or timm has gets their names, and loads there strictly. For ONNX, a
+    A model that torchvision or timm has gets their names, and loads there strictly. For ONNX, a
     model of your own needs its --config.
     """
     options.add_config_flag()
@@ -214,6 +235,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("train a model, or resume a run", _train),
     "data": Command("say what a dataset holds, and find its bad files", _data),
+    "audit": Command("find a dataset's wrong labels and near-duplicates", _audit),
     "prepare": Command("write any dataset as a TFDS dataset, downscaled if you like", _prepare),
     "eval": Command("evaluate weights on a dataset, and see their mistakes", _eval),
     "predict": Command("say what is in images", _predict),

@@ -17,7 +17,7 @@ from rn50.errors import InputError
 from rn50.outputs import Output
 
 _DATA_FLAGS = {
-    "labels": "FILE",
+    **dict.fromkeys(("labels", "corrections"), "FILE"),
     **dict.fromkeys(("image_column", "label_column", "split_column"), "NAME"),
     "split_values": "PAIRS",
     "multi_label": "",
@@ -80,9 +80,9 @@ class Options:
         flags.DEFINE_string(name, default, doc, self.values)
         self.shown[f"--{name}={shown_as}"] = doc
 
-    def path(self, name: str, shown_as: str, doc: str) -> None:
+    def path(self, name: str, shown_as: str, doc: str, default: str | None = None) -> None:
         """Declares a flag that takes a path, and so refuses a URL."""
-        self.text(name, shown_as, doc)
+        self.text(name, shown_as, doc, default)
         self._checks.append(lambda: paths.refuse_url(self.values[name].value or "", f"--{name}="))
 
     def output(self, name: str, shown_as: str, doc: str, *suffixes: str) -> None:
@@ -131,11 +131,14 @@ class Options:
         flags.DEFINE_boolean(name, False, doc, self.values)
         self.shown[f"--{name}"] = doc
 
-    def take_paths(self, if_none: str | None = None) -> None:
-        """Has other arguments kept as `paths`. If one is needed, `if_none` is the message."""
+    def take_paths(self, if_none: str | None = None, instead: str | None = None) -> None:
+        """Has other arguments kept as `paths`. If one is needed, `if_none` is the message.
+
+        A flag that can be given `instead` cannot be given as well.
+        """
 
         def check() -> None:
-            if if_none and not self.paths:
+            if if_none and bool(self.paths) == bool(instead and self.values[instead].value):
                 raise InputError(if_none)
 
         self._takes_paths = True
@@ -169,13 +172,14 @@ class Options:
                 overwrite = self.values.overwrite
                 self.outputs[name] = Output.checked(typed, self.command, overwrite, *suffixes)
 
-    def add_weights_flag(self) -> None:
+    def add_weights_flag(self, default: str | None = None) -> None:
         """Declares `--weights`."""
         self.path(
             "weights",
             "W",
             "A run folder (RUN, RUN:latest or RUN:STEP, then perhaps :ema), a .safetensors "
-            "or .pth file, or hf:OWNER/NAME.",
+            "or .pth file, or hf:OWNER/NAME." + f" By default, {default}." * bool(default),
+            default,
         )
 
     def add_data_flags(self) -> None:

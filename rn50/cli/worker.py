@@ -42,7 +42,9 @@ def _arguments_for(options: Options) -> tuple[Any, ...]:
             # The step is the same, but its gradient is then calm enough to be compared.
             config.model.zero_init_residual |= options.values.tune
             return (resolve(config),)
-        case "data" | "eval" | "prepare":
+        case "embed" if options.paths:
+            pass
+        case "audit" | "data" | "embed" | "eval" | "prepare":
             locating.require_outside(locating.locate_files(config.data), *options.outputs.values())
         case "doctor":
             return config, bad_settings

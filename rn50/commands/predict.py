@@ -5,17 +5,22 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from input_pipeline.indexing.sources import Source
+from input_pipeline.manifest import Manifest
 from rn50 import text
 from rn50.cli.options import Options
-from rn50.config import Config
+from rn50.config import Config, settings
+from rn50.data import dataset, locating, manifests
 from rn50.errors import InputError
 from rn50.inference import inputs, predict
 from rn50.inference.predict import ForwardPass, Prediction
+from rn50.models.spec import ModelSpec
 from rn50.reporting import console
 from rn50.resolve import resolve_weights
 from rn50.startup import runtime
 from rn50.startup.devices import choose
 from rn50.supervision import job
+from rn50.weights.trained import Weights
 
 _log = logging.getLogger(__name__)
 
@@ -44,14 +49,7 @@ def each_result(
     It warns of each result that has an `error`, and raises `InputError` if all have.
     """
     images, failed = inputs.listed(options.paths), 0
-    overridden, upright = options.overridden_keys, "data.exif_orientation"
-    # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.
-    config.data.exif_orientation |= upright not in overridden
-    config.devices = 1
-    spec, weights = resolve_weights(config, options.values.weights, {*overridden, upright})
-    runtime.start(devices := choose(config))
-    job.phase("compiling", compiling=True)
-    forward = ForwardPass(spec, weights, devices.precision, config.device_batch_limit)
+    forward, weights = _started(options, config)
     with console.showing_progress(None) as progress:
         for done, one in enumerate(work(forward, weights, images), 1):
             job.phase("predicting")
@@ -63,6 +61,40 @@ def each_result(
                 progress(title, done, len(images))
     if failed == len(images):
         raise InputError("None of the images could be read. Check their paths.")
+
+
+def started_on(
+    options: Options, config: Config, as_listed: bool = False
+) -> tuple[ForwardPass, Weights, Source, dict[str, Manifest]]:
+    """As `_started`, with the config's data and the result of `manifests.every_split`."""
+    source = locating.locate_files(config.data)
+    splits = manifests.every_split(source, config.data, as_listed)
+    first = next(iter(splits.values()))
+    for output in options.outputs.values():
+        output.require_apart_from(first.tables, "the data's labels")
+    for note in first.notes:
+        _log.info(note)
+    colors = dataset.color_settings(config.data, source, first)
+    return *_started(options, config, colors), source, splits
+
+
+def _started(
+    options: Options, config: Config, measured: dict[str, Any] | None = None
+) -> tuple[ForwardPass, Weights]:
+    """Loads `--weights`, and starts JAX on one device.
+
+    `measured` are settings of the data, which stand in for those that the weights leave at `auto`.
+    """
+    overridden, upright = options.overridden_keys, "data.exif_orientation"
+    # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.
+    config.data.exif_orientation |= upright not in overridden
+    config.devices = 1
+    spec, weights = resolve_weights(config, options.values.weights, {*overridden, upright})
+    if measured and spec.preprocessing.pixel_range == "auto":
+        spec = ModelSpec.of(settings.copied(config, measured), spec.classes)
+    runtime.start(devices := choose(config))
+    job.phase("compiling", compiling=True)
+    return ForwardPass(spec, weights, devices.precision, config.device_batch_limit), weights
 
 
 def _lines(prediction: Prediction) -> str:

@@ -17,12 +17,14 @@ from rn50.data import locating
 from rn50.data.resident import batches_for
 from rn50.diagnostics import storage_check
 from rn50.errors import InputError, RunError
+from rn50.finetuning import probe, results
 from rn50.models.spec import HEAD, Tree
 from rn50.parallel.layout import Layout
 from rn50.reporting import console, history
 from rn50.reporting.reporter import reporting
 from rn50.resolve import Resolved
 from rn50.run_folder.folder import RunFolder, Start
+from rn50.run_folder.metrics import describe_test
 from rn50.run_folder.own_code import OwnCode
 from rn50.run_folder.saved import SavedRun
 from rn50.startup import checks, connection, environment
@@ -104,21 +106,39 @@ def _train(
                 folder, start, schedule, run.devices.total, len(run.spec.classes)
             ) as reporter,
         ):
-            trainer = Trainer(run, update, folder, reporter, evaluations)
-            state = trainer.first_state(start.state, variables)
-            start = start._replace(state=None)  # The host need not keep its copy.
-            end = trainer.train(state, start.step)
+            end, logits = 1, None
+            if start.step or not run.config.probe:
+                trainer = Trainer(run, update, folder, reporter, evaluations)
+                state = trainer.first_state(start.state, variables)
+                start = start._replace(state=None)  # The host need not keep its copy.
+                end = trainer.train(state, start.step)
+            elif job.is_leader():
+                with job.alone():
+                    record, logits = probe.train(run, update, variables, folder, reporter)
+                evaluations.add(record)
+            job.step, final = end, files.Json()
+            is_paused = end < schedule.total_steps and not evaluations.early_end_at(end)
+            if run.config.init_from and not is_paused:
+                if job.is_leader():
+                    with job.alone(), reporter.times.spent("evaluating"):
+                        final = results.record(run, folder, logits)
+                job.barrier("scored")
             folder.require_own()
     except RunError as error:
         _write_report(folder, error.state, str(error))
         raise
-    if end < schedule.total_steps and not evaluations.early_end_at(end):
+    if is_paused:
         _write_report(folder, "paused")
         _log.info(f"Paused at step {end}. Raise or drop stop_at_step to resume.")
         return "paused"
     _write_report(folder, "finished")
-    ending = ", ".join(filter(None, [f"Finished {end} steps", evaluations.early_end_at(end)]))
+    ending = "Fitted the probe" if run.config.probe else f"Finished {end} steps"
+    ending = ", ".join(filter(None, [ending, evaluations.early_end_at(end)]))
     _log.info(f"{ending}. {evaluations.summary()}".strip())
+    if "test" in final:
+        _log.info(
+            f"{describe_test(final['test'])} Quote this score, since nothing was chosen on it."
+        )
     return "finished"
 
 
@@ -168,7 +188,7 @@ def _summary(run: Resolved, update: TrainStep) -> dict[str, str]:
     padding = f"{layout.padding:.0%}" if layout.padding else "no"
     sizes = ", ".join(str(size) for _, size in schedule.stages(0, whole=True))
     squares = f", up to {config.data.decoded_max_size} from decoded squares"
-    return {
+    summary = {
         "Devices": f"{run.devices.describe()}, precision {run.devices.precision}",
         "Batch": f"{config.batch_size:,} global, {layout.device_batch_size:,} per device"
         f"{accumulated}, in groups of {config.group_size}, {padding} padding",
@@ -180,6 +200,11 @@ def _summary(run: Resolved, update: TrainStep) -> dict[str, str]:
         f"({schedule.total_steps / schedule.steps_per_epoch:.3g} epochs), peak learning rate "
         f"{_peak(update)} after {count_of(schedule.warmup_steps, 'step')}",
     }
+    if config.probe:
+        del summary["Batch"]
+        summary["Model"] = summary["Model"].replace(f"{sizes} px", f"{config.data.eval_size} px")
+        summary["Schedule"] = "Each image is embedded once, and then the head is fitted."
+    return summary
 
 
 def _peak(update: TrainStep) -> str:

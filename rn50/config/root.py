@@ -32,6 +32,7 @@ from rn50.config.settings import (
 from rn50.errors import InputError
 
 _BOTH_LOSSES = "each of them is the training loss"
+_ONLY_A_HEAD = "it fits a bundled model's head by logistic regression"
 _ONLY_RESNETS = "only the ResNets have it"
 
 
@@ -143,6 +144,17 @@ class Config(Section):
     init_from: str | None = setting(
         None, "Weights to start from: a run folder, a safetensors file, or `hf:OWNER/NAME`."
     )
+    probe: bool = setting(
+        False,
+        "Fit only a linear head, on features that `init_from` gives once for each image. The run "
+        "is then one step, with no augmentation, optimizer or schedule.",
+    )
+    calibrate: bool = setting(
+        False,
+        "When a run from `init_from` finishes, fit a temperature to its best weights on the "
+        "validation images. Those weights then apply it.",
+        may_change=True,
+    )
     seed: int = setting(0, "Decides the first weights, and every random choice.", SEED)
     allow_changes: bool | str | tuple[str, ...] = setting(
         False,
@@ -233,6 +245,8 @@ def _require_compatible(config: Config) -> None:
     layer_norms = family in WITH_LAYER_NORMS and name
     criterion = config.criterion != "cross_entropy" and f"criterion={config.criterion}"
     multi_label = config.data.multi_label and "data.multi_label"
+    probe = config.probe and "probe"
+    has_class_weights = config.class_weights and not (probe and config.class_weights == "balanced")
     small_epoch = (config.epoch_images or config.batch_size) < config.batch_size
     conflicts = (
         (local, sync.precision != "float32" and "sync.precision", "it sends no gradients"),
@@ -261,7 +275,15 @@ def _require_compatible(config: Config) -> None:
             f"a training size of {config.data.smallest_size}",
             "a shift must leave some of the image",
         ),
-        (multi_label, config.class_weights and "class_weights", "an image has no one class"),
+        (multi_label, has_class_weights and "class_weights", "an image has no one class"),
+        (probe, not config.init_from and "init_from=None", "it needs a pretrained model"),
+        (probe, own or local or (config.ema.decay and "ema.decay"), _ONLY_A_HEAD),
+        (probe, (config.loss and "loss") or (config.objective and "objective"), _ONLY_A_HEAD),
+        (
+            config.data.corrections and "data.corrections",
+            config.data.decoded_max_size and "data.decoded_max_size",
+            "decoded squares have the labels that rn50 prepare was given",
+        ),
         (lars, config.optimizer.decay_norms and "optimizer.decay_norms", "it never decays norms"),
         (
             small_epoch and f"epoch_images={config.epoch_images}",

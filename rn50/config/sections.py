@@ -68,6 +68,12 @@ class DataConfig(Section):
         "The validation split's table or devkit, if it is not found.",
         may_change=True,
     )
+    corrections: str | None = setting(
+        None,
+        "A table that changes the labels of the images that it names, and leaves the rest alone, "
+        "such as an edited one of `rn50 audit`.",
+        may_change=True,
+    )
     image_column: str | None = setting(
         None, "A table's column of images: its heading, or its number from 1.", may_change=True
     )

@@ -61,6 +61,7 @@ class Dataset:
             "train": self.train_count,
             "validation": len(manifest.validation) if manifest else batch_size,
             "fingerprint": manifest.fingerprint() if manifest else SYNTHETIC,
+            "validation_fingerprint": manifest.validation_fingerprint() if manifest else SYNTHETIC,
             "classes": list(self.classes),
             "notes": list(manifest.notes if manifest else ()),
             "decoded_side": self.squares.side if self.squares else None,

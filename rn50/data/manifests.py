@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import functools
 import zlib
 from pathlib import Path
@@ -64,6 +65,27 @@ def with_digests(listed: Manifest) -> Manifest:
 def divided(listed: Manifest, data: DataConfig, pasts: Numbers | None = None) -> Manifest:
     """The splits that those settings make of a manifest with digests."""
     return _rule(data).of(listed, pasts)
+
+
+def every_split(source: Source, data: DataConfig, as_listed: bool = False) -> dict[str, Manifest]:
+    """The data's splits by name, each as the `validation` split of a manifest.
+
+    They are those of a new run. `as_listed` keeps the copies that a run would leave out.
+    """
+    manifest = locating.scan(source)
+    is_divisible = len(manifest.train) and not source.is_only_validation
+    if is_divisible and not (as_listed and len(manifest.validation)):
+        manifest = divided(with_digests(manifest), data)
+    second = data.validation_split
+    titles = (second, names.TRAIN) if source.is_only_validation else (names.TRAIN, second)
+    found = {
+        title: dataclasses.replace(manifest, validation=split)
+        for title, split in zip(titles, manifest.splits, strict=True)
+        if len(split)
+    }
+    if is_divisible and (test := locating.with_test_split(data, manifest.validation)):
+        found[names.TEST] = test[1]
+    return found
 
 
 def seen_by(

@@ -12,8 +12,10 @@ from PIL import Image
 
 from input_pipeline.errors import BadImageError
 from input_pipeline.images import decoding
+from input_pipeline.images.colors import Colors
 from input_pipeline.labels import multi_label
 from input_pipeline.loading import reading
+from input_pipeline.manifest import Split
 from rn50 import files
 from rn50.inference.evaluate import Result
 from rn50.outputs import Output
@@ -82,10 +84,6 @@ def write_page(output: Output, result: Result) -> None:
     wrong = sorted((one for one in images if one.wrongness), key=lambda one: -one.wrongness)
     shown = wrong[:_THUMBNAILS]
     split = manifest.validation.take(np.array([one.example for one in shown], np.int64))
-    contents = reading.read(split, np.arange(len(split)))
-    decoded = decoding.whole(contents, True, result.colors, with_tensorflow=False)
-    by_number = {number: _thumbnail(pixels) for number, pixels in decoded}
-    thumbnails = [by_number[number] for number in range(len(split))]
     pairs = collections.Counter(
         (one.own[0], best) for one in images if not manifest.label_sets for best in one.predicted
     )
@@ -105,9 +103,19 @@ def write_page(output: Output, result: Result) -> None:
         matrix=seen if len(seen) <= _MATRIX_CLASSES else [],
         confused=confused[:_PAIRS],
         wrong=len(wrong),
-        mistakes=list(zip(shown, split.names_from(result.root), thumbnails, strict=True)),
+        mistakes=list(
+            zip(shown, split.names_from(result.root), thumbnails(split, result.colors), strict=True)
+        ),
     )
     output.write(page)
+
+
+def thumbnails(split: Split, colors: Colors) -> list[str]:
+    """Each of those images, small, as a data URL."""
+    contents = reading.read(split, np.arange(len(split)))
+    decoded = decoding.whole(contents, True, colors, with_tensorflow=False)
+    by_number = {number: _thumbnail(pixels) for number, pixels in decoded}
+    return [by_number[number] for number in range(len(split))]
 
 
 def _thumbnail(pixels: np.ndarray | BadImageError) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from rn50 import files
+from input_pipeline.loading import preloading
+from input_pipeline.manifest import Split
+from rn50.cluster import host
 from rn50.config import tuning
 from rn50.data.batches import center_crop
 from rn50.errors import InputError
@@ -52,6 +53,15 @@ class ImageResult(NamedTuple):
     logits: np.ndarray | None = None
     features: np.ndarray | None = None  # The input of the layer called `head`, if there is one.
     error: str | None = None
+
+
+class BatchResult(NamedTuple):
+    """What the model made of some images of a split. A bad one's pixels are black."""
+
+    pixels: np.ndarray
+    logits: Any
+    features: Any
+    bad: dict[int, str]  # By example, with the reason.
 
 
 class ForwardPass:
@@ -95,8 +105,7 @@ class ForwardPass:
         """Each image's output, in order."""
         whole, crop = self._batch_size, center_crop(self.spec.preprocessing)
         size = whole if len(images) >= _WORTH_BATCHING * whole else 1
-        params = {**weights.variables["params"], **self._head}
-        variables = jax.device_put(weights.variables | {"params": params})
+        variables = self._on_device(weights)
         crops = enumerate(inputs.cropped(images, crop))
         while batch := list(itertools.islice(crops, size)):
             pixels = np.zeros((size, crop.size, crop.size, 3), np.uint8)
@@ -111,6 +120,29 @@ class ForwardPass:
                     yield ImageResult(
                         path, logits[row], None if features is None else features[row]
                     )
+
+    def batches(self, weights: Weights, split: Split) -> Iterator[BatchResult]:
+        """The outputs for a dataset's split, in order. Each batch is read during the one before."""
+        size, crop = self._batch_size, center_crop(self.spec.preprocessing)
+        variables, cores = self._on_device(weights), host.usable_cores()
+
+        def launch(start: int) -> BatchResult:
+            examples = np.arange(start, min(start + size, len(split)))
+            pixels, bad = preloading.center_crops(split, examples, crop, cores)
+            padded = np.pad(pixels, [(0, size - len(pixels)), *[(0, 0)] * 3])
+            return BatchResult(pixels, *self.compiled(variables, padded), bad)
+
+        launched = itertools.chain(map(launch, range(0, len(split), size)), [None])
+        for batch, _ in itertools.pairwise(launched):
+            assert batch is not None
+            rows = slice(len(batch.pixels))
+            outputs = jax.device_get((batch.logits, batch.features))
+            logits, features = (None if own is None else own[rows] for own in outputs)
+            yield batch._replace(logits=logits, features=features)
+
+    def _on_device(self, weights: Weights) -> Tree:
+        params = {**weights.variables["params"], **self._head}
+        return jax.device_put(weights.variables | {"params": params})
 
 
 def predictions(
@@ -136,23 +168,19 @@ def embeddings(
 ) -> Iterator[ImageResult]:
     """Yields each image's output with only its `features`, or its `error`, in order."""
     for output in forward.outputs(weights, images):
-        if output.features is None and not output.error:
-            raise InputError(
-                f"{weights.origin} has no layer called {HEAD} that is called once, so nothing says "
-                f"where its features end. Train it with its last layer named {HEAD}."
-            )
+        if not output.error:
+            require_features(output.features, weights)
         yield output._replace(logits=None)
 
 
-def embeddings_file(found: Sequence[ImageResult]) -> bytes:
-    """An `.npz` file of their `paths` and `features`, which loads without pickle."""
-    np.savez(
-        file := io.BytesIO(),
-        paths=np.array([output.path for output in found]),
-        features=np.array([output.features for output in found]),
-        format_version=files.FORMAT_VERSIONS[files.EMBEDDINGS],
-    )
-    return file.getvalue()
+def require_features(features: np.ndarray | None, weights: Weights) -> np.ndarray:
+    """Those features. Raises `InputError` for a model that gives none."""
+    if features is None:
+        raise InputError(
+            f"{weights.origin} has no layer called {HEAD} that is called once, so nothing says "
+            f"where its features end. Train it with its last layer named {HEAD}."
+        )
+    return features
 
 
 def device_batch_size(platform: str, limit: int | None) -> int:

@@ -1,6 +1,7 @@
 """Which images an evaluation scores: one split, less those that the weights were trained on."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +21,11 @@ from rn50.weights.trained import Weights
 
 
 class Scored(NamedTuple):
-    """The images to score, how many more were left out, and a sentence on that."""
+    """The images to score, how many more were left out, and sentences on that."""
 
     split: Split
     left_out: int = 0
-    note: str = ""
+    notes: Sequence[str] = ()
 
 
 def locate(data: DataConfig, wanted: str | None, weights: Weights) -> Source:
@@ -44,8 +45,28 @@ def locate(data: DataConfig, wanted: str | None, weights: Weights) -> Source:
     return source
 
 
-def choose(source: Source, listed: Manifest, wanted: str | None, weights: Weights) -> Scored:
-    """The `wanted` split. By default that is the validation split, or all of a lone one."""
+def choose(
+    source: Source, listed: Manifest, wanted: str | None, every: Sequence[Weights]
+) -> Scored:
+    """The `wanted` split. By default that is the validation split, or all of a lone one.
+
+    It has only the images that can be scored with each of the weights.
+    """
+    first, *others = chosen = [_chosen(source, listed, wanted, weights) for weights in every]
+    split = first.split
+    for other in others:
+        split = split.take(np.flatnonzero(_are_in(split, other.split)))
+    if not len(split):
+        raise InputError("Each image was trained on by one of the weights. Give new images.")
+    notes = [
+        f"{weights.origin}: {note}" if others else note
+        for weights, scored in zip(every, chosen, strict=True)
+        for note in filter(None, scored.notes)
+    ]
+    return Scored(split, first.left_out + len(first.split) - len(split), notes)
+
+
+def _chosen(source: Source, listed: Manifest, wanted: str | None, weights: Weights) -> Scored:
     is_lone = not len(listed.validation)
     if wanted == TRAIN and (source.is_only_validation or not len(listed.train)):
         raise InputError(f"{source.typed[0]} has no training split. Leave out --split.")
@@ -54,11 +75,11 @@ def choose(source: Source, listed: Manifest, wanted: str | None, weights: Weight
     if is_trained is None:
         is_training = wanted == TRAIN or (is_lone and not source.is_only_validation)
         unknown = f"The weights do not say what they were trained on, so all {len(split):,} count."
-        return Scored(split, note=unknown * is_training)
+        return Scored(split, notes=[unknown * is_training])
     if wanted == TRAIN:
         split = split.take(np.flatnonzero(is_trained)) if is_lone and is_trained.any() else split
         return Scored(
-            split, note=f"The weights were trained on {is_trained.sum():,} of these images."
+            split, notes=[f"The weights were trained on {is_trained.sum():,} of these images."]
         )
     if is_trained.all():
         raise InputError(
@@ -69,7 +90,7 @@ def choose(source: Source, listed: Manifest, wanted: str | None, weights: Weight
     count = int(is_trained.sum())
     subjects = ", or on others with their ids (see data.split_by)" * bool(split.subjects.any())
     note = f"The weights were trained on {count:,} of the images{subjects}, so those are left out."
-    return Scored(split.take(np.flatnonzero(~is_trained)), count, note * bool(count))
+    return Scored(split.take(np.flatnonzero(~is_trained)), count, [note * bool(count)])
 
 
 def _are_trained(

@@ -18,7 +18,7 @@ from rn50 import files
 from rn50.cluster import host, nvml
 from rn50.cluster.host import usable_cores
 from rn50.config import ProfileConfig
-from rn50.data.batches import BadImage, StreamedBatches
+from rn50.data.batches import BadImage
 from rn50.errors import InputError, RunError
 from rn50.parallel.state import DeviceBatch
 from rn50.reporting.reporter import Reporter
@@ -202,8 +202,10 @@ class BadImages:
     Only this start's count against the limit, since earlier ones may have been fixed.
     """
 
-    def __init__(self, run: Store, batches: StreamedBatches, data: files.Json, most: float) -> None:
-        self._batches = batches
+    def __init__(
+        self, run: Store, newly_met: Callable[[], list[BadImage]], data: files.Json, most: float
+    ) -> None:
+        self._newly_met = newly_met
         self._run = run
         self._data = data
         self._max_fraction = most
@@ -212,7 +214,7 @@ class BadImages:
 
     def review(self) -> None:
         """Records the bad images that each process has met. All must call it at the same places."""
-        everyones = job.gather("bad images", self._batches.bad_images())
+        everyones = job.gather("bad images", self._newly_met())
         if not job.is_leader():
             return
         for bad in sorted(BadImage(*bad) for own in everyones for bad in own):

@@ -57,11 +57,7 @@ class Saver:
         self._config = step.config.checkpoint
         self._schedule = step.schedule
         self._replicas = replicas
-        self._about = {
-            "config": settings.to_dict(step.config),
-            "classes": step.classifier.spec.classes,
-            "training_only": preparation.training_only(step),
-        }
+        self._about = description(step)
         self._writer = ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
         self._last_step, self._last_time = 0, time.monotonic()
@@ -174,6 +170,15 @@ class Saver:
             "were saved. Check both with rn50 doctor. If the latter is faulty, delete "
             f"{self._folder.path / files.CHECKPOINTS / str(step)}. Then run the same command."
         )
+
+
+def description(step: TrainStep) -> files.Json:
+    """What a run's checkpoints say about themselves."""
+    return {
+        "config": settings.to_dict(step.config),
+        "classes": step.classifier.spec.classes,
+        "training_only": preparation.training_only(step),
+    }
 
 
 def find_mismatch(replicas: Replicas, packed: Packed) -> Mismatch | None:

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from rn50.run_folder.saved import SavedRun
 
 # What a chart can run over, and its label. Time is that of the steps, with the waits for data.
 AXES = {"step": "step", "epoch": "epoch", "time": "minutes of training"}
+_IMAGES = "images"
 
 
 class History(NamedTuple):
@@ -29,6 +31,19 @@ class History(NamedTuple):
     rows: list[files.Json]
     starts: list[files.Json]
     seconds: dict[str, float]
+    results: Mapping[str, Any] = {}
+
+    @property
+    def test(self) -> files.Json:
+        """The scores of its test split. Those of a run that has been extended since are stale."""
+        return self.results.get("test", {}) if self.status.get("state") == "finished" else {}
+
+    def compares_with(self, other: "History") -> bool:
+        """Whether the two were scored on the same images."""
+        keys = "fingerprint", "validation_fingerprint"
+        is_same = any(key in self.data and self.data[key] == other.data.get(key) for key in keys)
+        tests = {run.test["fingerprint"] for run in (self, other) if run.test}
+        return is_same and len(tests) < 2
 
     @property
     def since(self) -> int:
@@ -62,7 +77,7 @@ def read_history(folder: Path) -> History:
     """The history in a run folder. Raises `InputError` for any other folder."""
     run = SavedRun.at(folder)
     with store.naming_errors(InputError, folder):
-        parts = run.status(), run.rows(), run.starts(), read_seconds(run.store)
+        parts = run.status(), run.rows(), run.starts(), read_seconds(run.store), run.results()
     return History(folder.resolve(), run.settings, run.data, *parts)
 
 
@@ -70,6 +85,17 @@ def named(histories: Sequence[History]) -> dict[str, History]:
     """The runs, each by the part of its path that tells it apart."""
     shared = os.path.commonpath([history.folder.parent for history in histories])
     return {str(history.folder.relative_to(shared)): history for history in histories}
+
+
+def comparable(runs: dict[str, History]) -> list[dict[str, History]]:
+    """The runs in groups, each of which was scored on the same images."""
+    groups: list[dict[str, History]] = []
+    for name, run in runs.items():
+        own = next((g for g in groups if all(map(run.compares_with, g.values()))), None)
+        if own is None:
+            groups.append(own := {})
+        own[name] = run
+    return groups
 
 
 def differing(runs: dict[str, History]) -> list[str]:
@@ -80,9 +106,14 @@ def differing(runs: dict[str, History]) -> list[str]:
 
 
 def table(runs: dict[str, History]) -> list[list[Any]]:
-    """A header, and then each run's row. The scores are those of its best evaluation."""
-    keys, rows = differing(runs), []
-    for name, run in runs.items():
+    """A header, and then each run's row. The scores are those of its best evaluation.
+
+    Where the runs were scored on different images, the column `images` numbers each set of them.
+    """
+    keys, rows, groups = differing(runs), [], comparable(runs)
+    for number, name, run in (
+        (n, *item) for n, own in enumerate(groups, 1) for item in own.items()
+    ):
         step, evaluations = run.status.get("step", 0), Evaluations(run.rows, run.config, run.since)
         scores = evaluations.by_step[best[0]] if (best := evaluations.best()) else {}
         own = [name for name in scores if not row_keys.is_taken(name)]
@@ -91,18 +122,25 @@ def table(runs: dict[str, History]) -> list[list[Any]]:
             "minutes": round(sum(run.seconds.values()) / 60, 1),
             "best_step": scores.get("step"),
         }
-        row |= {key: scores[key] for key in (*row_keys.SCORES, "ema_top1", *own) if key in scores}
+        row |= {_IMAGES: f"set {number}"} if len(groups) > 1 else {}
+        shown = "count", *row_keys.SCORES, "ema_top1", *own
+        row |= {key: scores[key] for key in shown if key in scores}
+        row |= {f"test_{key}": run.test[key] for key in ("count", "top1") if run.test}
         rows.append((row, [run.config.get(key) for key in keys]))
     columns = list(dict.fromkeys(key for row, _ in rows for key in row))
     return [[*columns, *keys], *([*map(row.get, columns), *values] for row, values in rows)]
 
 
 def as_text(rows: list[list[Any]], runs: Sequence[History]) -> str:
-    """The table of those runs in aligned columns."""
+    """The table of those runs in aligned columns. Each set of images has a block of its own."""
     shown = [n for n, column in enumerate(rows[0]) if any(run.shows(column) for run in runs)]
     cells = [[_shown(rows[0][n], row[n]) for n in shown] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    header, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    sets = [dict(zip(rows[0], row, strict=True)).get(_IMAGES) for row in rows[1:]]
+    blocks = itertools.groupby(zip(sets, lines, strict=True), lambda pair: pair[0])
+    between = "\n\nThese were scored on other images, so they do not compare with those above.\n"
+    return between.join("\n".join([header, *(line for _, line in own)]) for _, own in blocks)
 
 
 def as_csv(rows: list[list[Any]]) -> str:
@@ -116,5 +154,5 @@ def as_csv(rows: list[list[Any]]) -> str:
 def _shown(column: str, value: object) -> str:
     if not isinstance(value, float):
         return "-" if value is None else text.inline(str(value))
-    score = column.removeprefix(row_keys.EMA)
+    score = column.removeprefix(row_keys.EMA).removeprefix("test_")
     return score_text(score, value) if score in row_keys.SCORES else f"{value:.6g}"

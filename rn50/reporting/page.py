@@ -16,7 +16,8 @@ from rn50 import files
 from rn50.config import Config, row_keys, settings
 from rn50.reporting import history, html
 from rn50.reporting.history import AXES, History
-from rn50.run_folder.metrics import Evaluations
+from rn50.run_folder.metrics import Evaluations, describe_test
+from rn50.text import count_of
 
 _CLOSE_UP, _MARGIN = "Top-1, close up", 0.005
 # Each chart's title, the format of its values, and its lines: a name, a kind of row and a key.
@@ -60,7 +61,8 @@ def render(histories: Sequence[History], axis: str = "step") -> str:
         defaults=settings.to_dict(Config()),
         configs={name: run.config for name, run in runs.items()},
         differing=history.differing(runs),
-        charts=_charts(runs, axis),
+        groups=[(own, _charts(own, axis)) for own in history.comparable(runs)],
+        describe_test=describe_test,
         colour=_colour,
         best_top1=_best_top1,
         endings=_endings,
@@ -137,7 +139,9 @@ def _best_top1(run: History) -> str:
         kind: Evaluations(run.rows, since=run.since).best(ema=bool(kind)) for kind in ("", "EMA ")
     }
     found = (f"{kind}{best[1]:.2%} at step {best[0]:,}" for kind, best in bests.items() if best)
-    return "; ".join(found) or "none yet"
+    counts = [row["count"] for row in run.rows if "count" in row and row["step"] > run.since]
+    images = f", on {count_of(counts[-1], 'image')}" if counts else ""
+    return "; ".join(found) + images or "none yet"
 
 
 def _endings(run: History) -> list[str]:

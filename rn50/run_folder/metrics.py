@@ -71,6 +71,20 @@ def score_text(metric: str, value: float) -> str:
     return f"{value:.2%}" if metric in ("top1", "top5", "balanced_accuracy") else f"{value:.4f}"
 
 
+def interval_text(interval: Iterable[float]) -> str:
+    """An accuracy's interval for people, such as "92.7% to 96.6%"."""
+    return " to ".join(f"{end:.1%}" for end in interval)
+
+
+def describe_test(test: files.Json) -> str:
+    """The `test` record of a run's `results.json`, for people."""
+    mean_ap = f", and the mAP is {test[MEAN_AP]:.4f}" if MEAN_AP in test else ""
+    return (
+        f"On {count_of(test['count'], 'test image')}, top-1 is {test['top1']:.2%} "
+        f"(95% interval {interval_text(test['top1_interval'])}){mean_ap}."
+    )
+
+
 class Evaluations:
     """A run's evaluations, from its rows. `config` is its settings by key, or some of them.
 

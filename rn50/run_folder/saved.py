@@ -14,7 +14,7 @@ from rn50.store import Store
 _DATA_FACTS = {"train", "validation", "classes", "fingerprint"}
 _RUNS_OWN = (
     *(files.METRICS, files.STATUS, files.STARTS, files.TIMES, files.BAD_IMAGES),
-    *(files.OWNER, files.MANIFEST, files.REPORT),
+    *(files.OWNER, files.MANIFEST, files.REPORT, files.RESULTS, files.FEATURES),
 )
 # What a bundled recipe said before runs recorded what was asked, and says now.
 _CORRECTED = {
@@ -88,6 +88,10 @@ class SavedRun:
     def status(self) -> files.Json:
         """Its `status.json`, as it is now."""
         return files.read_json(self.store, files.STATUS) or {}
+
+    def results(self) -> files.Json:
+        """Its `results.json`, which a run from `init_from` writes when it finishes."""
+        return files.read_json(self.store, files.RESULTS) or {}
 
     def starts(self) -> list[files.Json]:
         """A record of each time that it was started."""

@@ -1,5 +1,6 @@
 """Loss and accuracy over a whole split. Padding has weight 0, so each image counts once."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -47,34 +48,18 @@ def sums_for(
 ) -> Sums:
     """The sums over one global batch for those variables. The loss is plain cross-entropy.
 
-    `each_image` adds every image's `labels`, and its `predicted` class and its `probability`.
-    Multi-label data always gets them, with `logits` and `targets` instead.
-    `allowed` masks the classes.
+    `each_image` adds what `sums_of_logits` gives for each image, which multi-label data always
+    gets. `allowed` masks the classes.
     """
-    multi_label, count = classifier.spec.multi_label, batch.labels.size
+    count = batch.labels.size
 
     def one_microbatch(groups: DeviceBatch, places: jax.Array) -> Sums:
         logits = classifier.logits(variables, lax.collapse(groups.images, 0, 2))
         logits = logits if allowed is None else jnp.where(allowed, logits, _RULED_OUT)
-        labels = groups.labels.ravel()
-        targets = classifier.one_hot(labels)  # All 0 for padding.
-        best_own = jnp.where(targets > 0, logits, -jnp.inf).argmax(-1)
-        ranks = label_ranks(logits, best_own if multi_label else labels)
-        scores = {"loss": objective.criterion(multi_label)(logits, targets), "count": labels >= 0}
-        scores |= {f"top{k}": (ranks < k) & targets.any(-1) for k in (1, 5)}
-        scores |= objective.own_metrics(
-            metrics, logits, classifier.users_labels(jnp.maximum(labels, 0))
-        )
-        rows = labels[:, None] >= 0 if multi_label else targets > 0
-        sums: Sums = {n: jnp.where(rows, s[:, None], 0.0).sum(0) for n, s in scores.items()}
-        predicted = jnp.where(labels < 0, -1, logits.argmax(-1))
-        sums[PREDICTED] = jax.nn.one_hot(predicted, classifier.classes).sum(0)
-
-        each = {"labels": labels, "logits": logits, "targets": targets}
-        if not multi_label:
-            probability = jax.nn.softmax(logits).max(-1)
-            each = {"labels": labels, "predicted": predicted, "probability": probability}
-        if each_image or multi_label:  # Zeros elsewhere, so that summing gathers them.
+        sums, each = sums_of_logits(classifier, metrics, logits, groups.labels.ravel())
+        if (
+            each_image or classifier.spec.multi_label
+        ):  # Zeros elsewhere, so that a sum gathers them.
             sums[EACH_IMAGE] = {
                 name: jnp.zeros((total, *part.shape[1:]), part.dtype).at[places].set(part)
                 for name, part in each.items()
@@ -84,6 +69,47 @@ def sums_for(
     total = count * lax.axis_size(AXIS)
     places = count * lax.axis_index(AXIS) + jnp.arange(count).reshape(len(batch.labels), -1)
     return lax.psum(sum_over_microbatches(one_microbatch, batch, places), AXIS)
+
+
+def sums_of_logits(
+    classifier: Classifier,
+    metrics: Mapping[str, seams.Metric],
+    logits: jax.Array,
+    labels: jax.Array,
+) -> tuple[Sums, dict[str, jax.Array]]:
+    """The sums over those images, and arrays that have a row for each.
+
+    These are its `labels` and its label's `ranks`, with its `predicted` class and `probability`,
+    or in multi-label data with its `logits` and `targets`.
+    """
+    multi_label, targets = classifier.spec.multi_label, classifier.one_hot(labels)
+    best_own = jnp.where(targets > 0, logits, -jnp.inf).argmax(-1)
+    ranks = label_ranks(logits, best_own if multi_label else labels)
+    ranks = jnp.where(targets.any(-1), ranks, jnp.iinfo(ranks.dtype).max)  # Padding has no class.
+    scores = {"loss": objective.criterion(multi_label)(logits, targets), "count": labels >= 0}
+    scores |= {f"top{k}": ranks < k for k in (1, 5)}
+    scores |= objective.own_metrics(
+        metrics, logits, classifier.users_labels(jnp.maximum(labels, 0))
+    )
+    rows = labels[:, None] >= 0 if multi_label else targets > 0
+    sums: Sums = {n: jnp.where(rows, s[:, None], 0.0).sum(0) for n, s in scores.items()}
+    predicted = jnp.where(labels < 0, -1, logits.argmax(-1))
+    sums[PREDICTED] = jax.nn.one_hot(predicted, classifier.classes).sum(0)
+    each = {"labels": labels, "ranks": ranks}
+    if multi_label:
+        return sums, each | {"logits": logits, "targets": targets}
+    return sums, each | {"predicted": predicted, "probability": jax.nn.softmax(logits).max(-1)}
+
+
+def totals_of_logits(
+    classifier: Classifier,
+    metrics: Mapping[str, seams.Metric],
+    logits: np.ndarray,
+    labels: np.ndarray,
+) -> list[Totals]:
+    """What `add_up` gives with `each_image`, from all of a split's logits."""
+    sums, each = jax.jit(functools.partial(sums_of_logits, classifier, metrics))(logits, labels)
+    return _added([], [sums | {EACH_IMAGE: each}])
 
 
 def label_ranks(logits: jax.Array, labels: jax.Array) -> jax.Array:

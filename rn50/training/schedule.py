@@ -44,8 +44,8 @@ class Schedule:
         def to_steps(epochs: float) -> int:
             return max(1, round(epochs * steps_per_epoch)) if epochs else 0
 
-        total = config.steps or to_steps(config.epochs)
-        warmup, notice = to_steps(config.optimizer.warmup_epochs), None
+        total = 1 if config.probe else config.steps or to_steps(config.epochs)
+        warmup, notice = 0 if config.probe else to_steps(config.optimizer.warmup_epochs), None
         if warmup > max(1, config.optimizer.max_warmup_fraction * total):
             shortened = max(1, total // 10)
             notice = f"The warm-up is shortened from {warmup} steps to {shortened}, to fit the run."

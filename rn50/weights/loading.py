@@ -20,7 +20,7 @@ from rn50.run_folder.metrics import Evaluations
 from rn50.run_folder.saved import SavedRun
 from rn50.startup import runtime
 from rn50.store import Store, with_retries
-from rn50.weights import descriptions, hugging_face, pytorch, tensor_files
+from rn50.weights import descriptions, hugging_face, pytorch, tensor_files, trained
 from rn50.weights.trained import Weights
 
 FORMS = (
@@ -60,11 +60,48 @@ def load_again(typed: str) -> Weights:
     parts = _OF_A_RUN.fullmatch(typed)
     assert parts is not None
     places = [Path(os.path.abspath(os.path.expanduser(name))) for name in (typed, parts[1])]
-    inner = "", files.CHECKPOINTS, files.METRICS, descriptions.WEIGHTS, *descriptions.FILES
+    of_a_run = files.CHECKPOINTS, files.METRICS, files.RESULTS
+    inner = "", *of_a_run, descriptions.WEIGHTS, *descriptions.FILES
     stamps = (
         Stamp.of(place / name) for place in places for name in inner if os.path.exists(place / name)
     )
     return _remembered(typed, tuple(stamps))
+
+
+def of_run(run: SavedRun, choice: str | None = None, kind: str | None = None) -> Weights:
+    """A run's weights as they were saved, with no temperature. By default they are its best."""
+    folder, steps, checkpoints = run.store.path, run.steps, Checkpoints(run.store)
+    rows = [row for row in run.rows() if row["step"] in steps]
+    rows += checkpoints.evaluations().values()
+    evaluations = Evaluations(rows, run.settings, run.since)
+    is_open = kind is None and choice in (None, "best")
+    ema = evaluations.only_ema_reached_target() if is_open else kind == "ema"
+    best = evaluations.best(ema)
+    step = int(choice) if choice and choice.isdecimal() else steps[-1]
+    if best and choice in (None, "best"):
+        step = best[0]
+    if step not in steps:
+        raise InputError(f"{folder} has no checkpoint {step}. It has {', '.join(map(str, steps))}.")
+    state, about = checkpoints.load(step)
+    if ema and "ema" not in state:
+        raise InputError(f"{folder} was trained without ema.decay. Leave out :ema.")
+    if choice == "best" and not best:
+        raise InputError(f"No checkpoint in {folder} has been evaluated yet. Use {folder}:latest.")
+    chosen = state["ema"] if ema else state
+    variables = {"params": chosen["params"], "batch_stats": chosen.get("batch_stats", {})}
+    config = migration.completed(about["config"])
+    return Weights(
+        f"{folder}:{step}{':ema' * ema}",
+        variables,
+        tuple(about["classes"]),
+        {key: config[key] for key in KEYS},
+        step,
+        run,
+        folder,
+        (kept := RunManifest.read(run.store)) and kept.seen,
+        _is_ema=ema,
+        _training_only=frozenset(map(tuple, about.get("training_only", ()))),
+    )
 
 
 @functools.lru_cache(1)
@@ -100,7 +137,10 @@ def _load_local(typed: str) -> Weights:
     if path.parent.name == files.CHECKPOINTS and path.name.isdecimal() and path.is_dir():
         path, choice = path.parents[1], path.name
     if files.saved_steps(Store(path)):
-        return _from_run(SavedRun.read(Store(path)), choice, kind)
+        run = SavedRun.read(Store(path))
+        weights, results = of_run(run, choice, kind), run.results()
+        is_calibrated = (results.get("step"), results.get("ema")) == (weights.step, weights._is_ema)
+        return trained.calibrated(weights, results["temperature"]) if is_calibrated else weights
     file = _only_file(path) if path.is_dir() else path
     if choice or kind:
         raise InputError(
@@ -120,37 +160,3 @@ def _only_file(folder: Path) -> Path:
             f"{folder} holds no checkpoint, and no {descriptions.WEIGHTS}. Give {FORMS}."
         )
     return found[0]
-
-
-def _from_run(run: SavedRun, choice: str | None, kind: str | None) -> Weights:
-    folder, steps, checkpoints = run.store.path, run.steps, Checkpoints(run.store)
-    rows = [row for row in run.rows() if row["step"] in steps]
-    rows += checkpoints.evaluations().values()
-    evaluations = Evaluations(rows, run.settings, run.since)
-    is_open = kind is None and choice in (None, "best")
-    ema = evaluations.only_ema_reached_target() if is_open else kind == "ema"
-    best = evaluations.best(ema)
-    step = int(choice) if choice and choice.isdecimal() else steps[-1]
-    if best and choice in (None, "best"):
-        step = best[0]
-    if step not in steps:
-        raise InputError(f"{folder} has no checkpoint {step}. It has {', '.join(map(str, steps))}.")
-    state, about = checkpoints.load(step)
-    if ema and "ema" not in state:
-        raise InputError(f"{folder} was trained without ema.decay. Leave out :ema.")
-    if choice == "best" and not best:
-        raise InputError(f"No checkpoint in {folder} has been evaluated yet. Use {folder}:latest.")
-    chosen = state["ema"] if ema else state
-    variables = {"params": chosen["params"], "batch_stats": chosen.get("batch_stats", {})}
-    config = migration.completed(about["config"])
-    return Weights(
-        f"{folder}:{step}{':ema' * ema}",
-        variables,
-        tuple(about["classes"]),
-        {key: config[key] for key in KEYS},
-        step,
-        run,
-        folder,
-        (kept := RunManifest.read(run.store)) and kept.seen,
-        _training_only=frozenset(map(tuple, about.get("training_only", ()))),
-    )

@@ -40,6 +40,7 @@ class Weights:
     _seen: Seen | None = None  # The images that they know, where that was recorded.
     _counters: dict[str, Any] = dataclasses.field(default_factory=dict)  # PyTorch's, per norm.
     _training_only: Collection[tuple[str, ...]] = ()  # Paths of variables.
+    _is_ema: bool = False  # Whether they are their run's moving average.
     _config: Config | None = None  # The one that has the code of a user's own model.
     _has_names: bool = True  # Whether `classes` came with them.
     _remarks: Sequence[str] = ()  # On how their file was read.
@@ -81,6 +82,16 @@ def checksum(weights: Weights) -> str:
     for leaf in flattened(weights.variables).values():
         digest.update(np.ascontiguousarray(leaf).data)
     return digest.hexdigest()[:12]
+
+
+def calibrated(weights: Weights, temperature: float) -> Weights:
+    """The weights whose logits are these ones' over that temperature. It goes into the head."""
+    if temperature == 1:
+        return weights
+    params = weights.variables["params"]
+    head = {name: array / temperature for name, array in params[HEAD].items()}
+    variables = weights.variables | {"params": params | {HEAD: head}}
+    return dataclasses.replace(weights, variables=variables)
 
 
 def require_head(weights: Weights) -> None:

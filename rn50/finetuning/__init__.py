@@ -1,0 +1,1 @@
+"""For few labels and pretrained weights: the probe, the final score, and the audit."""

@@ -1,0 +1,98 @@
+"""What follows fine-tuning: a temperature for the chosen weights, and their one test score."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from input_pipeline.indexing.sources import Source
+from input_pipeline.manifest import Manifest, Split
+from input_pipeline.names import TEST
+from rn50 import files
+from rn50.data import locating
+from rn50.errors import InputError
+from rn50.inference import evaluate, scored_images, statistics
+from rn50.inference.predict import ForwardPass
+from rn50.models.classifier import Classifier
+from rn50.reporting import console
+from rn50.resolve import Resolved
+from rn50.run_folder import metrics
+from rn50.run_folder.folder import RunFolder
+from rn50.run_folder.metrics import EvalRecord
+from rn50.run_folder.saved import SavedRun
+from rn50.supervision import job
+from rn50.training import evaluation
+from rn50.weights import classes, loading, trained
+from rn50.weights.trained import Weights
+
+_log = logging.getLogger(__name__)
+
+
+def record(run: Resolved, folder: RunFolder, logits: np.ndarray | None = None) -> files.Json:
+    """Writes and returns a finished run's `results.json`. The leader does it alone.
+
+    `logits` are those of the validation images, if they are known. Only a bundled model is
+    calibrated, since the temperature goes into a head that is known to be linear.
+    """
+    config, manifest = run.config, run.dataset.manifest
+    if manifest is None:
+        return {}
+    calibrates = config.calibrate and not (config.model.module or config.augment.test_time)
+    test = locating.with_test_split(config.data, manifest.validation)
+    if not (calibrates or test):
+        return {}
+    job.phase("loading the best weights", compiling=True)
+    weights = loading.of_run(SavedRun.read(folder.named))
+    forward = ForwardPass(run.spec, weights, run.devices.precision, config.device_batch_limit)
+    results: files.Json = {"step": weights.step, "ema": weights._is_ema, "temperature": 1.0}
+    if calibrates:
+        logits = _logits(forward, weights, manifest.validation) if logits is None else logits
+        is_good = np.isfinite(logits).all(1)
+        targets = Classifier(run.spec, label_sets=manifest.label_sets).one_hot
+        own = np.asarray(targets(manifest.validation.labels[is_good]))
+        results["temperature"] = statistics.temperature(logits[is_good], own, run.spec.multi_label)
+        _log.info(f"The validation images give a temperature of {results['temperature']:.3g}.")
+    if test:
+        try:
+            weights = trained.calibrated(weights, results["temperature"])
+            results["test"] = _test_scores(run, forward, weights, *test)
+        except InputError as error:
+            _log.info(f"The test split is not scored. {error}")
+    folder.require_own()
+    files.write_json(folder.held, files.RESULTS, results)
+    return results
+
+
+def _test_scores(
+    run: Resolved, forward: ForwardPass, weights: Weights, source: Source, listed: Manifest
+) -> files.Json:
+    """As `rn50 eval --split=test --json` gives them."""
+    split, left_out, notes = scored_images.choose(source, listed, TEST, [weights])
+    for note in notes:
+        _log.info(f"Of the test split: {note}")
+    places = classes.match(listed.classes, weights.classes)
+    manifest = evaluate.relabelled(dataclasses.replace(listed, validation=split), places, weights)
+    logits = _logits(forward, weights, split)
+    labels = np.where(np.isnan(logits).any(1), -1, manifest.validation.labels)
+    classifier = Classifier(run.spec, label_sets=manifest.label_sets)
+    totals = evaluation.totals_of_logits(
+        classifier, run.config.metrics, np.nan_to_num(logits), labels
+    )
+    row = metrics.to_row(EvalRecord.of(weights.step, evaluation.scores_of(totals)))
+    row |= evaluate.reliability(evaluation.each_image(totals[0]), split.subjects)
+    return row | {"left_out": left_out, "fingerprint": manifest.validation_fingerprint()}
+
+
+def _logits(forward: ForwardPass, weights: Weights, split: Split) -> np.ndarray:
+    """A bad image's are NaN."""
+    found: list[np.ndarray] = []
+    job.phase("compiling", compiling=True)
+    with console.showing_progress(None) as progress:
+        for batch in forward.batches(weights, split):
+            found.extend(batch.logits)
+            for example, reason in batch.bad.items():
+                _log.warning(f"Not counting {split.name(example)}: {reason}.")
+                found[example] = np.full_like(found[example], np.nan)
+            job.phase("scoring")
+            progress("Scoring", len(found), len(split))
+    return np.array(found)
