@@ -68,7 +68,7 @@ def test_each_config_fills_its_devices_and_only_imagenets_ignore_exif(name):
 
 
 @pytest.mark.recipes
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "probe"])  # It has no steps.
 def test_each_config_runs_with_only_sizes_changed_and_resumes_bit_for_bit(name, folders, tmp_path):
     size = 75 if "inception" in name else 32
     sizes = {"platform": "cpu", "devices": 1, "batch_size": 8, "group_size": 8, "steps": 4}

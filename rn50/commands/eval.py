@@ -67,11 +67,11 @@ def _show_scores(result: evaluate.Result, row: files.Json, with_origin: bool) ->
     classes = len(result.data.classes)
     print(metrics.describe(result.record, classes))
     ks = (1, 5)[: 1 + metrics.has_top5(classes)]
-    intervals = "  ".join(f"top-{k} {metrics.interval_text(row[f'top{k}_interval'])}" for k in ks)
-    error = row["calibration_error"]
-    print(
-        f"95% interval: {intervals}" + ("" if error is None else f"  calibration error {error:.4f}")
-    )
+    ends = {k: metrics.interval_text(row[f"top{k}_interval"]) for k in ks}
+    intervals = "  ".join(f"top-{k} {own}" for k, own in ends.items())
+    if (error := row["calibration_error"]) is not None:
+        intervals += f"  calibration error {error:.4f}"
+    print(f"95% interval: {intervals}")
 
 
 def _verdict(one: str, other: str, found: files.Json) -> str:

@@ -46,7 +46,7 @@ What to try next:
   See the curves     open {workdir}/report.html in a browser
   Accuracy by class  rn50 eval --weights={workdir} --data={data} --per_class
   Look at your data  rn50 data DIR --picture=batch.png
-  Train on it        rn50 train --config=finetune --config.data.path=DIR
+  Train on it        rn50 train --config=probe --config.data.path=DIR
 In a clone, `source .venv/bin/activate` puts rn50 on your path."""
 
 

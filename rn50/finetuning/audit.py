@@ -122,10 +122,9 @@ def _verdict(
 ) -> tuple[float, list[int]] | None:
     """By how much probability other classes lead an image's own, and which, if that is much."""
     if multi_label:
-        has = np.isin(np.arange(len(logits)), own)
-        against = np.where(has, -logits, logits)
-        is_wrong, lead = against > np.log(_LEAST_ODDS), np.tanh(against.max() / 2)
-        return (float(lead), np.flatnonzero(has ^ is_wrong).tolist()) if is_wrong.any() else None
+        odds = np.where(np.isin(np.arange(len(logits)), own), -logits, logits).max()
+        likely = np.flatnonzero(logits > 0).tolist()
+        return (float(np.tanh(odds / 2)), likely) if odds > np.log(_LEAST_ODDS) else None
     if logits[best := int(logits.argmax())] - logits[own[0]] <= np.log(_LEAST_ODDS):
         return None
     chances = special.softmax(logits)

@@ -130,7 +130,8 @@ class ForwardPass:
             examples = np.arange(start, min(start + size, len(split)))
             pixels, bad = preloading.center_crops(split, examples, crop, cores)
             padded = np.pad(pixels, [(0, size - len(pixels)), *[(0, 0)] * 3])
-            return BatchResult(pixels, *self.compiled(variables, padded), bad)
+            logits, features = self.compiled(variables, padded)
+            return BatchResult(pixels, logits, features, bad)
 
         launched = itertools.chain(map(launch, range(0, len(split), size)), [None])
         for batch, _ in itertools.pairwise(launched):

@@ -194,7 +194,7 @@ def _require_whole_patches(own: Architecture, what: str, *sides: int) -> None:
 
 
 def _sines_and_cosines(_: Array, shape: tuple[int, ...]) -> Array:
-    _, count, width = shape
+    count, width = shape[1:]
     places = np.indices((math.isqrt(count),) * 2).reshape(2, -1, 1)
     y, x = places * 1e-4 ** np.linspace(0, 1, width // 4)
     return jnp.float32(np.hstack([np.sin(x), np.cos(x), np.sin(y), np.cos(y)])[None])
@@ -267,7 +267,7 @@ class _TorchNames(TorchNames):
         return {
             "model.name": name,
             "model.position_grid": None if grid in (0, Architecture.named(name).grid) else grid,
-            "model.with_patch_mean": np.shape(tensors.get("head.weight"))[1:] == (2 * width,),
+            "model.with_patch_mean": np.shape(tensors.get("head.weight", ()))[1:] == (2 * width,),
         }
 
     def described(self, about: dict[str, Any]) -> dict[str, Any]:

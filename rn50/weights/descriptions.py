@@ -19,10 +19,11 @@ _UNCROPPED = 384  # From this size on, Transformers squeezes a convolutional net
 def beside(path: Path, origin: str) -> tuple[list[str], dict[str, Any]]:
     """The class names and the settings. Without any, they are those of torchvision's V1."""
     is_described = path.name in (WEIGHTS, "pytorch_model.bin")
-    about, processor = (
+    parsed: list[Json] = [
         json.loads(file.read_bytes()) if is_described and file.is_file() else {}
         for file in map(path.with_name, FILES)
-    )
+    ]
+    about, processor = parsed
     by_number = about.get("id2label", {})
     names = about.get("label_names") or [by_number[key] for key in sorted(by_number, key=int)]
     model = model_settings(about, origin)

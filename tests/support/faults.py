@@ -273,6 +273,18 @@ def run_out_of_memory():
     at("compile", action)
 
 
+def stop_before_the_head():
+    from rn50.finetuning import probe
+
+    before(probe, "_fitted", lambda: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(600)))
+
+
+def forbid_storing_features():
+    from rn50.finetuning import probe
+
+    probe._store = None
+
+
 def fill_disk():
     """From the second save on, the kernel refuses to let a file grow."""
     import resource

@@ -3,15 +3,12 @@ import csv
 import dataclasses
 import io
 import json
-import shlex
 import shutil
 import tracemalloc
 
 import bs4
 import numpy as np
-import onnxruntime
 import pytest
-import scipy.special
 from PIL import Image
 
 import rn50
@@ -149,57 +146,6 @@ def test_several_classes_an_image_are_trained_scored_and_predicted_independently
     for line in rows_in(tmp_path / "e.csv"):
         assert sorted(line["predicted"].split("|")) == line["label"].split("|")
     assert "Average precision" in page_in(tmp_path / "e.html").text
-
-
-@pytest.mark.slow
-@pytest.mark.optimised
-def test_the_fine_tuning_page_from_a_table_of_real_photos_to_onnx_runtime(tmp_path, monkeypatch):
-    """It types the page's commands and runs its Python, on a smaller and shorter run."""
-    rows = []
-    kinds = dict.fromkeys([*range(7, 25), *range(80, 101), *range(127, 147)], "bird")
-    kinds |= dict.fromkeys(range(151, 269), "dog")
-    for n, (path, row) in enumerate(data.shared_photos()):
-        kind = kinds.get(int(row["label"]), "other")
-        rows.append((path.name, kind, "val" if n % 4 == 0 else "train"))
-    (tmp_path / "photos").symlink_to(data.needs_shared("photos"))
-    tables.table(tmp_path / "photos.csv", ("image", "label", "split"), *rows)
-    page = (data.ROOT / "docs/finetuning.md").read_text().partition("## Change the recipe")[0]
-    blocks = {
-        kind: [b.partition("```")[0] for b in page.split(f"```{kind}\n")[1:]]
-        for kind in ("sh", "python")
-    }
-    small = jobs.overrides(
-        {"steps": 12, "eval_every_epochs": 0, "data__train_size": 96, "data__eval_size": 96}
-    )
-    said = ""
-    for line in "".join(blocks["sh"]).replace("\\\n", "").splitlines():
-        program, *arguments = shlex.split(line)
-        if program == "rn50":
-            said += (
-                jobs.rn50(*arguments, *small * (arguments[0] == "train"), cwd=tmp_path).expect().out
-            )
-    assert "rn50 eval --weights=runs/finetune --data=photos --labels=photos.csv --report=" in said
-
-    scored = rows_in(tmp_path / "predictions.csv")
-    assert [row["image"] for row in scored] == sorted(n for n, _, split in rows if split == "val")
-    wrong = {row["image"] for row in scored if row["predicted"] != row["label"]}
-    assert {
-        i["alt"] for i in page_in(tmp_path / "runs/finetune/mistakes.html").select("img")
-    } == wrong
-    assert len(wrong) < len(scored) / 2
-
-    monkeypatch.chdir(tmp_path)
-    exec(blocks["python"][0], shipped := {})
-    assert isinstance(shipped["session"], onnxruntime.InferenceSession)
-    paths = [f"photos/{row['image']}" for row in scored]
-    for row, found in zip(scored, rn50.predict("runs/finetune", paths), strict=True):
-        assert found.guesses[0].name == row["predicted"]
-        assert found.guesses[0].probability == pytest.approx(float(row["probability"]), abs=1e-3)
-        # Pillow's resize can turn a near tie, so every class's probability is compared.
-        served = scipy.special.softmax(shipped["logits_of"](found.path))
-        assert dict(zip(shipped["classes"], served, strict=True)) == pytest.approx(
-            {guess.name: guess.probability for guess in found.guesses}, abs=0.03
-        )
 
 
 def test_the_documented_onnx_code_sees_odd_images_as_predict_does(reference, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def random_weights(config, size):
     rng, classifier = np.random.default_rng(0), Classifier(ModelSpec.of(config, CLASSES))
 
     def draw(path, leaf):
-        if path[-1].key in ("var", "scale"):
+        if path[-1].key in ("var", "scale", "scale1", "scale2"):
             return rng.uniform(0.6, 1, leaf.shape).astype("f4")
         return rng.standard_normal(leaf.shape, "f4") / np.float32(
             max(leaf.size / leaf.shape[-1], 25) ** 0.5
@@ -65,6 +65,8 @@ def assert_exports_whole(weights, size, folder):
     [
         ("resnet8", 16, False),
         ("resnet18d", 35, True),
+        pytest.param("vit_small_patch14_reg4_dinov2", 28, False, marks=pytest.mark.slow),
+        pytest.param("convnext_tiny", 35, False, marks=pytest.mark.slow),
         pytest.param("resnet50", 64, False, marks=pytest.mark.slow),
         pytest.param("inception_resnet_v2", 75, False, marks=pytest.mark.slow),
     ],
@@ -77,7 +79,7 @@ def test_a_bundled_network_survives_safetensors_and_onnx_gives_its_logits(
     assert_exports_whole(random_weights(config, size), size, tmp_path)
 
 
-@pytest.mark.parametrize("example", ["own_network", pytest.param("vit", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("example", ["own_network", pytest.param("vit", marks=pytest.mark.recipes)])
 def test_so_does_a_users_own(example, tmp_path):
     config = rn50.load_config(ROOT / f"examples/{example}.py")
     assert_exports_whole(random_weights(config, 32), 32, tmp_path)

@@ -192,6 +192,9 @@ def test_init_from_keeps_the_head_only_for_classes_that_it_knows(reference):
     np.testing.assert_array_equal(
         kept["kernel"], weights.variables["params"]["head"]["kernel"][:, [2, 0]]
     )
+    grown = first_variables(weights, config, ["ant", "cat", "dog"])["params"]["head"]["kernel"]
+    np.testing.assert_array_equal(grown[:, [1, 0]], kept["kernel"])
+    np.testing.assert_allclose(grown[:, 2], kept["kernel"].mean(1))
     state = jax.device_get(update.initial_state(first_variables(weights, config, ["cat", "dog"])))
     assert not state.params["head"]["bias"].any()
     jax.tree.map(np.testing.assert_array_equal, state.batch_stats, weights.variables["batch_stats"])

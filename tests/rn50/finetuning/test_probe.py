@@ -1,0 +1,108 @@
+"""The probe on the tiny run's features, and what follows any run from `init_from`."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import rn50
+from tests.support import data, jobs, tables
+
+SMALL = {"config": "probe", "platform": "cpu", "data__train_size": 16, "data__eval_size": 16}
+
+
+def write_photos(root):
+    """None is one that the tiny run has seen. `cat` is rare."""
+    for first, split, count in ((1000, "train", 40), (2000, "val", 12), (3000, "test", 21)):
+        for number in range(count):
+            label = number % 2 if split == "train" and number > 2 else number % 3
+            path = root / split / data.CLASSES[label] / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data.picture(first + number, label).save(path)
+
+
+@pytest.fixture(scope="module")
+def photos(made_once):
+    return made_once("photos with a test split", write_photos)
+
+
+@pytest.fixture(scope="module")
+def probe(photos, reference, made_once):
+    def make(workdir):
+        said = jobs.train(photos, workdir, init_from=reference, **SMALL).expect().out
+        (workdir.parent / "probe.txt").write_text(said)
+
+    return made_once("probe", make)
+
+
+def test_a_probe_is_a_calibrated_run_whose_headline_is_evals_test_score(probe, photos, reference):
+    results = json.loads((probe / "results.json").read_text())
+    weights, saved = rn50.load_weights(probe), jobs.weights(probe)
+    kernel = weights.variables["params"]["head"]["kernel"] * results["temperature"]
+    np.testing.assert_allclose(kernel, saved["params/head/kernel"], rtol=1e-5)
+    assert results["temperature"] != 1
+    frozen = rn50.load_weights(reference).variables["params"]["stem"]
+    jax.tree.map(np.testing.assert_array_equal, weights.variables["params"]["stem"], frozen)
+    assert not (probe / "features").exists()
+
+    found, test = rn50.evaluate(probe, photos, split="test", against=reference), results["test"]
+    for key in ("count", "top1", "loss", "top1_interval", "calibration_error"):
+        assert found[key] == pytest.approx(test[key], abs=1e-3)
+    assert test["balanced_accuracy"] > 0.9
+    expected = stats.binomtest(round(21 * test["top1"]), 21).proportion_ci(method="wilson")
+    assert test["top1_interval"] == pytest.approx(list(expected))
+    assert (
+        f"On 21 test images, top-1 is {test['top1']:.2%}"
+        in (probe.parent / "probe.txt").read_text()
+    )
+    other = found["against"]
+    lead = other["only_weights_right"] - other["only_against_right"]
+    assert (other["count"], lead) == (21, round(21 * (found["top1"] - other["top1"])))
+
+
+def test_the_report_keeps_scores_from_other_images_apart(probe, reference, tmp_path):
+    again = shutil.copytree(reference, tmp_path / "again")
+    flags = reference, probe, again, f"--output={tmp_path}/r.html"
+    first, second = jobs.rn50("report", *flags).expect().out.split("do not compare")
+    assert ("again" in first, "probe" in second.splitlines()[2]) == (True, True)
+    page = (tmp_path / "r.html").read_text()
+    one, other = page.partition("Where the time went")[0].split("Images, set 2")
+    assert (one.count("on 37 images"), "on 12 images" in one) == (2, False)
+    assert "On 21 test images" in other
+
+
+@pytest.mark.slow
+def test_a_stopped_probe_keeps_its_features_and_resumes_in_two_processes(
+    probe, photos, reference, tmp_path
+):
+    settings = SMALL | {"init_from": reference, "batch_size": 2}
+    jobs.train(photos, tmp_path, fault="stop_before_the_head()", **settings).expect(75)
+    assert len(list(tmp_path.glob("features/*.npz"))) == 2
+    faults = {0: "forbid_storing_features()"}
+    jobs.expect_all(jobs.train_together(photos, tmp_path, faults=faults, **settings))
+    jax.tree.map(np.testing.assert_array_equal, jobs.weights(tmp_path), jobs.weights(probe))
+    assert (tmp_path / "results.json").read_text() == (probe / "results.json").read_text()
+    assert "already finished" in jobs.train(photos, tmp_path, **settings).expect().out
+
+
+@pytest.mark.slow
+def test_multi_label_data_with_a_bad_image(photos, reference, tmp_path):
+    root = shutil.copytree(photos, tmp_path / "data")
+    (root / "train/ant/0.jpg").write_bytes(b"x")
+    rows = [
+        (
+            path.relative_to(root),
+            path.parent.name + "|insect" * (path.parent.name != "cat"),
+            path.parts[-3],
+        )
+        for path in root.glob("*/*/*")
+    ]
+    tables.table(table := tmp_path / "tags.csv", ("image", "labels", "split"), *rows)
+    own = {"init_from": reference, "data__labels": table, "data__multi_label": True}
+    task = jobs.train(root, tmp_path / "run", **SMALL, **own).expect()
+    assert "ant/0.jpg" in task.err
+    test = json.loads((tmp_path / "run/results.json").read_text())["test"]
+    assert (test["count"], test["mean_average_precision"] > 0.9) == (21, True)
