@@ -330,7 +330,9 @@ def _audit_table(typed: str | Path | None) -> Path | None:
 def _list(place: Place, scan: Scan) -> Listing:
     listing = place.format.scan(place.paths, scan)
     if not scan.options.labels:
-        scan.notes.extend(f"{rival} is not used." for rival in place.rivals)
+        for rival in place.rivals:
+            use = "trained or validated on" if names.is_test(Path(rival).name) else "used"
+            scan.notes.append(f"{rival} is not {use}.")
     listing = without_masks(_without_skipped(listing, scan), scan)
     if place.is_certain and not len(listing.split) and not scan.options.labels:
         raise DataError(f"{place.paths[0]} holds no {scan.role} images. Check that it is whole.")

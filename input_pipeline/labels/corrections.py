@@ -43,7 +43,7 @@ def applied(manifest: Manifest, path: Path, root: Path) -> Manifest:
     }
     changes: list[dict[int, _Classes]] = [{}, {}]
     missing, classes_in = [], _reader(manifest)
-    for where, image, label in _rows(path):
+    for where, image, label in rows_of(path):
         plain = image.replace("\\", "/").removeprefix(f"{root}/").removeprefix("./")
         name = image if image in places else plain
         if name not in places:  # One that is there is of a split that is not in use.
@@ -78,7 +78,7 @@ def applied(manifest: Manifest, path: Path, root: Path) -> Manifest:
     )
 
 
-def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
+def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
     """Each row's place for a message, its image and its label."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MiB. Use fewer rows.")

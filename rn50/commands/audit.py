@@ -37,8 +37,15 @@ def run(options: Options, config: Config) -> None:
     is_multi_label, working = source.options.multi_label, functools.partial(job.phase, "auditing")
     found = audit.findings(data, np.array(sketches), is_multi_label, working)
     as_cell = multi_label.as_cell if is_multi_label else "".join
-    table = options.outputs["output"]
-    table.write_table(corrections.FINDINGS, (_row(one, data, as_cell) for one in found))
+    rows = [_row(one, data, as_cell) for one in found]
+    if source.corrections:  # A run takes one table, so this one must not undo the last.
+        listed, earlier = {row[0] for row in rows}, corrections.rows_of(source.corrections)
+        rows += [
+            [image, "earlier", "", label, "", ""]
+            for _, image, label in earlier
+            if image not in listed
+        ]
+    options.outputs["output"].write_table(corrections.FINDINGS, rows)
     counts = collections.Counter(finding.kind for finding in found)
     summary = (
         f"Among {count_of(len(data.names), 'image')}, {counts[WRONG_LABEL]:,} may have a wrong "

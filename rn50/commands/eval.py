@@ -75,9 +75,10 @@ def _show_scores(result: evaluate.Result, row: files.Json, with_origin: bool) ->
 
 
 def _verdict(one: str, other: str, found: files.Json) -> str:
+    ours, theirs = found["only_weights_right"], found["only_against_right"]
     counts = (
-        f"Only the first is right on {count_of(found['only_weights_right'], 'image')}, and only the "
-        f"second on {found['only_against_right']:,} (p = {found['p_value']:.2g})."
+        f"Only the first is right on {count_of(ours, 'image')}, and only the second on {theirs:,} "
+        f"(p = {found['p_value']:.2g})."
     )
     if found["p_value"] >= _SIGNIFICANCE:
         return f"{counts} These images do not show that either is better."

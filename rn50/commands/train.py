@@ -59,8 +59,10 @@ def run(options: Options, run: Resolved, code: OwnCode) -> str | None:
     folder, is_dry = RunFolder(options.run_folder()), options.values.dry_run
     with folder.naming_errors(InputError):
         _check_and_summarise(run, update, folder, code, with_host=not is_dry)
-    shapes = update.state_shapes.variables
-    variables = run.init_from and trained.first_variables(run.init_from, run.spec, shapes)
+    variables, shapes = None, update.state_shapes.variables
+    if weights := run.init_from:
+        weights = trained.backbone(weights) if run.config.probe else weights
+        variables = trained.first_variables(weights, run.spec, shapes, run.dataset.manifest)
     if is_dry:
         _read_first_batches(run)
         _log.info("Dry run: the config, the data and the run folder are fine. Nothing was written.")

@@ -46,9 +46,8 @@ def train(
     manifest, config = run.dataset.manifest, run.config
     if manifest is None:
         raise InputError("A probe has nothing to fit in synthetic data. Give data.path.")
-    params = {name: layer for name, layer in variables["params"].items() if name != HEAD}
     with reporter.times.spent("step"):
-        features, is_good = _embedded(run, manifest, variables | {"params": params}, folder)
+        features, is_good = _embedded(run, manifest, folder)
         head = _fitted(run, manifest, features, is_good)
 
     count = len(manifest.train)
@@ -58,7 +57,9 @@ def train(
     record = EvalRecord.of(1, evaluation.scores_of(totals))
     with reporter.times.spent("saving"):
         job.phase("saving")
-        state = update.state_from(variables | {"params": params | {HEAD: head._asdict()}})
+        state = update.state_from(
+            variables | {"params": variables["params"] | {HEAD: head._asdict()}}
+        )
         folder.require_own()
         folder.checkpoints.save(
             1, jax.device_get(state._replace(step=state.step + 1)), description(update)
@@ -70,7 +71,7 @@ def train(
 
 
 def _embedded(
-    run: Resolved, manifest: Manifest, backbone: Tree, folder: RunFolder
+    run: Resolved, manifest: Manifest, folder: RunFolder
 ) -> tuple[np.ndarray, np.ndarray]:
     """The features of the training and then the validation images, and which could be read.
 
@@ -78,7 +79,7 @@ def _embedded(
     """
     assert run.init_from is not None
     config, precision = run.config, run.devices.precision
-    weights = dataclasses.replace(run.init_from, variables=backbone, classes=())
+    weights = trained.backbone(run.init_from)
     spec = dataclasses.replace(run.spec, classes=())
     forward = ForwardPass(spec, weights, precision, config.device_batch_limit)
     own = {key: value for key, value in settings.to_dict(config).items() if key in KEYS}
@@ -139,7 +140,8 @@ def _fitted(
 
     strata, families = splitting.strata_of(manifest), splitting.families(manifest)[:count]
     # A class that is held out whole would only reward the strongest penalty.
-    can_spare = np.bincount(strata[np.unique(families)], minlength=classes + 1)[strata] > 1
+    in_families = np.bincount(np.unique([strata, families], axis=1)[0])
+    can_spare = ~np.isin(families, families[in_families[strata] == 1])
     if count > linear.MOST_FOR_CROSS_VALIDATION or not can_spare.any():
         how, (penalty, (head,)) = (
             "on the validation images",

@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from input_pipeline.indexing.digests import Seen
 from input_pipeline.indexing.sources import Source
 from input_pipeline.manifest import Manifest, Split
 from input_pipeline.names import TEST
@@ -39,10 +40,11 @@ def record(run: Resolved, folder: RunFolder, logits: np.ndarray | None = None) -
         return {}
     calibrates = config.calibrate and not (config.model.module or config.augment.test_time)
     test = locating.with_test_split(config.data, manifest.validation)
-    if not (calibrates or test):
+    saved = SavedRun.read(folder.named)
+    if not (calibrates or test or saved.results()):  # An extended run replaces its earlier ones.
         return {}
     job.phase("loading the best weights", compiling=True)
-    weights = loading.of_run(SavedRun.read(folder.named))
+    weights = loading.of_run(saved)
     forward = ForwardPass(run.spec, weights, run.devices.precision, config.device_batch_limit)
     results: files.Json = {"step": weights.step, "ema": weights._is_ema, "temperature": 1.0}
     if calibrates:
@@ -66,14 +68,23 @@ def record(run: Resolved, folder: RunFolder, logits: np.ndarray | None = None) -
 def _test_scores(
     run: Resolved, forward: ForwardPass, weights: Weights, source: Source, listed: Manifest
 ) -> files.Json:
-    """As `rn50 eval --split=test --json` gives them."""
-    split, left_out, notes = scored_images.choose(source, listed, TEST, [weights])
-    for note in notes:
-        _log.info(f"Of the test split: {note}")
+    """As `rn50 eval --split=test --json` gives them, but without any validation image."""
+    try:
+        used = dataclasses.replace(weights, _seen=_trained_or_validated_on(run, weights))
+        split, left_out, _ = scored_images.choose(source, listed, TEST, [used])
+    except InputError:
+        raise InputError("The run trained or validated on all of its images or subjects.") from None
+    if left_out:
+        _log.info(
+            f"The run trained or validated on {left_out:,} of the test images, or on others of "
+            "their subjects, so those are left out."
+        )
     places = classes.match(listed.classes, weights.classes)
     manifest = evaluate.relabelled(dataclasses.replace(listed, validation=split), places, weights)
     logits = _logits(forward, weights, split)
     labels = np.where(np.isnan(logits).any(1), -1, manifest.validation.labels)
+    if (labels < 0).all():
+        raise InputError("None of its images can be decoded.")
     classifier = Classifier(run.spec, label_sets=manifest.label_sets)
     totals = evaluation.totals_of_logits(
         classifier, run.config.metrics, np.nan_to_num(logits), labels
@@ -81,6 +92,16 @@ def _test_scores(
     row = metrics.to_row(EvalRecord.of(weights.step, evaluation.scores_of(totals)))
     row |= evaluate.reliability(evaluation.each_image(totals[0]), split.subjects)
     return row | {"left_out": left_out, "fingerprint": manifest.validation_fingerprint()}
+
+
+def _trained_or_validated_on(run: Resolved, weights: Weights) -> Seen:
+    """The validation images chose the checkpoint, the temperature and perhaps the penalty."""
+    assert run.dataset.manifest is not None
+    seen, subjects = weights._seen or Seen(), run.dataset.manifest.validation.subjects
+    trained = np.concatenate([seen.trained, seen.validated])
+    return Seen(
+        np.unique(trained, axis=0), subjects=np.union1d(seen.subjects, subjects[subjects > 0])
+    )
 
 
 def _logits(forward: ForwardPass, weights: Weights, split: Split) -> np.ndarray:

@@ -12,6 +12,7 @@ from scipy import optimize, special
 _CONFIDENCE = 0.95
 _BINS = 15
 _MOST_TEMPERATURE = 20.0
+_PRIOR = 0.5  # The standard deviation of the temperature's logarithm, before any image is seen.
 
 
 def interval(is_right: np.ndarray, subjects: np.ndarray) -> tuple[float, float]:
@@ -62,19 +63,16 @@ def calibration_error(probabilities: np.ndarray, is_right: np.ndarray) -> float:
 
 
 def temperature(logits: np.ndarray, targets: np.ndarray, multi_label: bool) -> float:
-    """The divisor of those logits that makes their targets likeliest.
+    """The likeliest divisor of those logits, given their targets and a prior that it is near 1.
 
-    The targets are Platt's: softened as by one more wrong answer and one more right. Otherwise a
-    few images with no mistake among them would make every prediction certain.
+    Without the prior, a few images with no mistake among them would make every prediction certain.
     """
-    wrong = 1 / ((targets.size if multi_label else len(targets)) + 2)
-    others = 1 if multi_label else targets.shape[1] - 1
-    softened = np.where(targets > 0, 1 - wrong, wrong / others).astype(logits.dtype)
+    own = float((targets * logits).sum(dtype=float))
 
     def loss(log_temperature: float) -> float:
-        scaled = logits / math.exp(log_temperature)
+        scaled = logits / (divisor := math.exp(log_temperature))
         totals = np.logaddexp(0, scaled) if multi_label else special.logsumexp(scaled, axis=1)
-        return float(totals.sum(dtype=float) - (softened * scaled).sum(dtype=float))
+        return float(totals.sum(dtype=float)) - own / divisor + (log_temperature / _PRIOR) ** 2 / 2
 
     limit = math.log(_MOST_TEMPERATURE)
     return math.exp(optimize.minimize_scalar(loss, bounds=(-limit, limit), method="bounded").x)

@@ -147,11 +147,15 @@ class SavedRun:
                 )
             return []
         changes = self._changes(config, data) if started else []
-        if not all(config.allows_change_of(key) for key, _ in changes):
+        is_final = config.probe or self.settings["probe"]  # A probe has no further step to take.
+        if not all(config.allows_change_of(key) and not is_final for key, _ in changes):
             keys = ",".join(dict.fromkeys(key for key, _ in changes))
+            regardless = f", or resume regardless with --config.allow_changes={keys}" * (
+                not is_final
+            )
             raise InputError(
                 f"{folder} holds a different run: {'; '.join(what for _, what in changes)}. "
-                f"Use another --workdir, or resume regardless with --config.allow_changes={keys}."
+                f"Use another --workdir{regardless}."
             )
         return [what for _, what in changes]
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from input_pipeline.indexing import digests
 from input_pipeline.indexing.digests import Seen
+from input_pipeline.manifest import Manifest
 from rn50.config import Config, settings, tuning
 from rn50.errors import InputError
 from rn50.models.spec import HEAD, ModelSpec, Tree
@@ -84,6 +86,14 @@ def checksum(weights: Weights) -> str:
     return digest.hexdigest()[:12]
 
 
+def backbone(weights: Weights) -> Weights:
+    """The weights without their head."""
+    params = {name: layer for name, layer in weights.variables["params"].items() if name != HEAD}
+    return dataclasses.replace(
+        weights, variables=weights.variables | {"params": params}, classes=()
+    )
+
+
 def calibrated(weights: Weights, temperature: float) -> Weights:
     """The weights whose logits are these ones' over that temperature. It goes into the head."""
     if temperature == 1:
@@ -120,7 +130,9 @@ def require_usable(weights: Weights, shapes: Tree, model: str) -> None:
     _require_fit(used, flattened(shapes), weights.origin, model)
 
 
-def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
+def first_variables(
+    weights: Weights, spec: ModelSpec, shapes: Tree, data: Manifest | None = None
+) -> Tree:
     """The variables that a run starts from, if its own have those shapes.
 
     Classes keep their part of the head by name, if the weights know all of the spec's, or if half
@@ -135,7 +147,10 @@ def first_variables(weights: Weights, spec: ModelSpec, shapes: Tree) -> Tree:
         )
     known = [place for place in places if place is not None]
     is_kept = len(known) == len(places) or 2 * len(known) >= max(1, len(weights.classes))
-    if HEAD in params and is_kept and not classes.are_only_numbers(spec.classes):
+    if classes.are_only_numbers(spec.classes):  # They mean the same only in the same dataset.
+        seen = (weights._seen or Seen()).trained
+        is_kept &= bool(data and np.isin(digests.of(data.train)[:, 0], seen[:, 0]).any())
+    if HEAD in params and is_kept:
         places = [-1 if place is None else place for place in places]
         params[HEAD] = {
             name: np.append(array, array[..., known].mean(-1, keepdims=True), -1)[..., places]

@@ -60,6 +60,7 @@ def test_no_table_of_all_pairs_is_made(monkeypatch):
     assert peak < count**2
 
 
+@pytest.mark.slow
 def test_a_resized_copy_is_found_names_stay_text_and_the_table_corrects(
     reference, folders, tmp_path
 ):
@@ -88,3 +89,10 @@ def test_a_resized_copy_is_found_names_stay_text_and_the_table_corrects(
         assert stored["splits"].tolist() == ["train"] * 70 + ["validation"] * 37 + ["test"]
         assert (stored["paths"][-1], stored["labels"][-1]) == (wrong["image"], "ant")
         assert stored["features"].shape == (108, 64)
+
+    flags = *flags[:2], "--corrections=audit.csv", "--output=again.csv"
+    jobs.rn50("audit", *flags, cwd=tmp_path).expect()
+    with (tmp_path / "again.csv").open() as file:
+        assert "ant" in [
+            row["label"] for row in csv.DictReader(file) if row["image"] == wrong["image"]
+        ]

@@ -11,6 +11,8 @@ from scipy import stats
 import rn50
 from tests.support import data, jobs, tables
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"config": "probe", "platform": "cpu", "data__train_size": 16, "data__eval_size": 16}
 
 
@@ -74,7 +76,6 @@ def test_the_report_keeps_scores_from_other_images_apart(probe, reference, tmp_p
     assert "On 21 test images" in other
 
 
-@pytest.mark.slow
 def test_a_stopped_probe_keeps_its_features_and_resumes_in_two_processes(
     probe, photos, reference, tmp_path
 ):
@@ -88,7 +89,6 @@ def test_a_stopped_probe_keeps_its_features_and_resumes_in_two_processes(
     assert "already finished" in jobs.train(photos, tmp_path, **settings).expect().out
 
 
-@pytest.mark.slow
 def test_multi_label_data_with_a_bad_image(photos, reference, tmp_path):
     root = shutil.copytree(photos, tmp_path / "data")
     (root / "train/ant/0.jpg").write_bytes(b"x")
@@ -106,3 +106,20 @@ def test_multi_label_data_with_a_bad_image(photos, reference, tmp_path):
     assert "ant/0.jpg" in task.err
     test = json.loads((tmp_path / "run/results.json").read_text())["test"]
     assert (test["count"], test["mean_average_precision"] > 0.9) == (21, True)
+
+
+def test_numbered_classes_copies_in_the_test_split_and_new_labels(photos, reference, tmp_path):
+    root, run = tmp_path / "data", tmp_path / "probe"
+    for folder in photos.glob("*/*"):
+        shutil.copytree(folder, root / folder.parent.name / str(data.CLASSES.index(folder.name)))
+    shutil.copy(root / "val/0/0.jpg", root / "test/0/validated.jpg")
+    settings = SMALL | {"init_from": reference}
+    assert "On 21 test images" in jobs.train(root, run, **settings).expect().out
+    assert (
+        "with its own head"
+        in jobs.train(root, tmp_path / "on", "--dry_run", init_from=run).expect().out
+    )
+
+    tables.table(fixes := tmp_path / "fixes.csv", ("image", "label"), ("train/0/0.jpg", "1"))
+    task = jobs.train(root, run, data__corrections=fixes, allow_changes=True, **settings)
+    assert task.expect(2).err.endswith("Use another --workdir.\n")

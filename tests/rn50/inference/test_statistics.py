@@ -67,7 +67,7 @@ def test_the_temperature_undoes_overconfidence(multi_label):
     assert statistics.temperature(3 * logits, targets, multi_label) == pytest.approx(3, rel=0.05)
 
 
-def test_a_few_right_answers_do_not_make_a_model_certain():
-    logits = 2 * (targets := np.eye(2)[[0, 1] * 4])
-    scaled = logits / statistics.temperature(logits, targets, False)
-    assert special.softmax(scaled, 1).max() == pytest.approx(0.9, abs=1e-3)
+@pytest.mark.parametrize("lead", [1, 5])
+def test_a_few_right_answers_make_a_model_neither_certain_nor_unsure(lead):
+    targets = np.eye(3)
+    assert 0.7 < statistics.temperature(lead * targets, targets, False) <= 1

@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import rn50
 from rn50.errors import InputError
@@ -28,6 +29,10 @@ def test_eval_on_any_devices_gives_the_runs_own_figures_and_each_classes(
     by_class = {row["class"]: row for row in whole.pop("per_class")}
     expected["macro_recall"] = expected["balanced_accuracy"]
     expected["macro_precision"] = np.mean([row["precision"] for row in by_class.values()])
+    for key in ("top1", "top5"):
+        interval = stats.binomtest(round(37 * expected[key]), 37).proportion_ci(method="wilson")
+        assert whole.pop(f"{key}_interval") == pytest.approx(list(interval))
+    assert 0 < whole.pop("calibration_error") < 1
     assert whole == pytest.approx(expected, abs=1e-6)
     assert [row["count"] for row in by_class.values()] == [13, 12, 12]
 

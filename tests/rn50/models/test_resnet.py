@@ -4,6 +4,7 @@ import pytest
 
 from rn50.config import Config
 from rn50.errors import InputError
+from rn50.models import convnext, vit
 from rn50.models.resnet import ARCHITECTURES, ResNet
 
 PYTORCH_PARAMETERS = {
@@ -25,7 +26,6 @@ def test_parameter_counts_are_pytorchs(name, count):
 def test_the_config_offers_exactly_the_networks_that_exist():
     config = Config()
     config.model.name = "resnet49"
-    with pytest.raises(
-        InputError, match=f"one of {', '.join(ARCHITECTURES)}, inception_resnet_v2\\.$"
-    ):
+    names = *ARCHITECTURES, "inception_resnet_v2", *vit.TORCH.models, *convnext.ARCHITECTURES
+    with pytest.raises(InputError, match=f"one of {', '.join(names)}\\.$"):
         config.validate()

@@ -46,7 +46,10 @@ def test_a_run_ends_with_a_page_of_its_own_numbers_that_needs_no_other_file(refe
     links = [v for _, found in page.tags for k, v in found.items() if k.endswith(("src", "href"))]
     assert all(link.startswith("#") for link in links)
     best = max(jobs.rows(reference, "eval"), key=lambda row: (row["top1"], -row["loss"]))
-    assert {"finished at step 12", f"{best['top1']:.2%} at step {best['step']}"} <= set(page.texts)
+    assert {
+        "finished at step 12",
+        f"{best['top1']:.2%} at step {best['step']}, on 37 images",
+    } <= set(page.texts)
     losses, heights = [loss for _, loss in jobs.losses(reference)], [y for _, y in page.lines()[0]]
     scale = (heights[-1] - heights[0]) / (losses[-1] - losses[0])
     assert scale < 0
