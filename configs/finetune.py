@@ -14,7 +14,7 @@ def get_config() -> Config:
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 0.008  # 0.0005 at this batch size.
     config.optimizer.head_rate_factor = 40  # It starts from nothing, and has few steps.
-    config.optimizer.vit_rate_factor = 0.02
+    config.optimizer.vit_rate_factors = (0.004, 5)  # 0.000002, and 0.0004 for the head.
     config.optimizer.warmup_epochs = 0.5
     config.optimizer.momentum = 0.9
     config.optimizer.weight_decay = 0.01

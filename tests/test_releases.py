@@ -111,7 +111,7 @@ def test_every_released_key_keeps_its_default_and_its_value_in_each_config(expec
             changes["data.path"] = str(paths.DEMO_DATA)
         changes |= CORRECTED.get(name, {})
         if name == "finetune":  # Neither changes how a model of that release is trained.
-            changes |= {"calibrate": True, "optimizer.vit_rate_factor": 0.02}
+            changes |= {"calibrate": True, "optimizer.vit_rate_factors": [0.004, 5]}
         changes |= {} if changes.get("data.exif_orientation", True) else AS_PUBLISHED
         assert settings.to_dict(config_file.load(name)) == defaults | changes, name
 

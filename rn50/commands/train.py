@@ -212,12 +212,13 @@ def _summary(run: Resolved, update: TrainStep) -> dict[str, str]:
 def _peak(update: TrainStep) -> str:
     """The peak learning rate, with how it was scaled and any other that the head has."""
     optimizer, peak, notes = update.config.optimizer, update.schedule.peak_learning_rate, []
+    factor, head_factor = update.config.rate_factors
     if peak != optimizer.learning_rate and optimizer.absolute_learning_rate is None:
-        batch, factor = update.config.batch_size, update.config.rate_factor
+        batch = update.config.batch_size
         scaled = f"{optimizer.learning_rate:.4g} x {batch}/{REFERENCE_BATCH_SIZE}"
         notes.append(scaled + f" x {factor:g}" * (factor != 1))
-    if optimizer.head_rate_factor != 1 and HEAD in update.state_shapes.params:
-        notes.append(f"the head's {peak * optimizer.head_rate_factor:.4g}")
+    if head_factor != 1 and HEAD in update.state_shapes.params:
+        notes.append(f"the head's {peak * head_factor:.4g}")
     return f"{peak:.4g}" + f" ({'; '.join(notes)})" * bool(notes)
 
 

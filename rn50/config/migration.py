@@ -12,7 +12,7 @@ BEFORE_THE_KEY = {
     "data.whole_above_aspect": None,
     "optimizer.max_warmup_fraction": 1.0,
     "optimizer.decay_embeddings": True,
-    "optimizer.vit_rate_factor": 1.0,
+    "optimizer.vit_rate_factors": [1.0, 1.0],
     "teacher_classes": "any",
 }
 _REMOVED = ("data.legacy_scan",)

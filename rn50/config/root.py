@@ -197,9 +197,11 @@ class Config(Section):
         _require_compatible(self)
 
     @property
-    def rate_factor(self) -> float:
-        """What `optimizer.vit_rate_factor` makes of this model's learning rate."""
-        return self.optimizer.vit_rate_factor if self.model.family in WITH_LAYER_NORMS else 1.0
+    def rate_factors(self) -> tuple[float, float]:
+        """What multiplies this model's learning rate, and then its head's."""
+        is_like_a_vit = self.model.family in WITH_LAYER_NORMS
+        whole, head = self.optimizer.vit_rate_factors if is_like_a_vit else (1, 1)
+        return whole, head * self.optimizer.head_rate_factor
 
     def allows_change_of(self, key: str) -> bool:
         """Whether `allow_changes` covers that key."""

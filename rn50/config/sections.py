@@ -379,11 +379,11 @@ class OptimizerConfig(Section):
     absolute_learning_rate: float | None = setting(
         None, "The peak learning rate for any batch, in place of `learning_rate`.", NOT_NEGATIVE
     )
-    vit_rate_factor: float = setting(
-        1.0,
-        "Multiplies the learning rate of a ViT or a ConvNeXt, whose pretrained weights a ResNet's "
-        "rate would ruin.",
-        POSITIVE,
+    vit_rate_factors: tuple[float, ...] = setting(
+        (1.0, 1.0),
+        "For a ViT or a ConvNeXt, these multiply the learning rate and `head_rate_factor`. A "
+        "ResNet's learning rate would ruin their pretrained weights.",
+        Constraint("two numbers above 0", lambda v: len(v) == 2 and min(v) > 0),
     )
     layer_decay: float = setting(
         1.0,

@@ -145,8 +145,7 @@ def attention(qkv: Array) -> Array:
     heads = (qkv[..., part * width : (part + 1) * width] for part in range(3))
     query, key, value = (x.reshape(count, length, -1, _HEAD_WIDTH) for x in heads)
     if _has_fused_attention(qkv):
-        y = jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-        return y.reshape(count, length, width)
+        return _fused_attention(query, key, value).reshape(count, length, width)
     query, key, value = (x.swapaxes(1, 2) for x in (query * _HEAD_WIDTH**-0.5, key, value))
     scores = jnp.einsum("nhqd,nhkd->nhqk", query, key, preferred_element_type=jnp.float32)
     y = jnp.einsum("nhqk,nhkd->nhqd", jax.nn.softmax(scores).astype(qkv.dtype), value)
@@ -177,6 +176,17 @@ def build(spec: ModelSpec, tuning: Tuning) -> nn.Module:
 
 def _architecture_of(model: ModelConfig) -> Architecture:
     return Architecture.named(model.name, model.position_grid)
+
+
+def _fused_attention(query: Array, key: Array, value: Array) -> Array:
+    """JAX trains cuDNN's kernel only on an even number of tokens, so it may get a masked one."""
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    if (length := query.shape[1]) % 2 == 0:
+        return attend(query, key, value)
+    # JAX maps the kernel over groups only if its lengths are mapped too, as the queries are.
+    lengths = jnp.where(query[:, 0, 0, 0] > 0, length, length)
+    padded = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (query, key, value))
+    return attend(*padded, query_seq_lengths=lengths, key_value_seq_lengths=lengths)[:, :length]
 
 
 def _has_fused_attention(x: Array) -> bool:

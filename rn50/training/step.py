@@ -4,6 +4,7 @@ Everything is a weighted sum over groups: within a microbatch, over microbatches
 accumulation), then over devices. So the update does not depend on how the groups were dealt.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -144,7 +145,9 @@ class TrainStep:
     def optimizer(self, learning_rate: Array | float) -> optax.GradientTransformation:
         """The optimizer for one step's learning rate."""
         return optimizers.build(
-            self.config.optimizer,
+            dataclasses.replace(
+                self.config.optimizer, head_rate_factor=self.config.rate_factors[1]
+            ),
             learning_rate,
             self.schedule.peak_learning_rate,
             self.rule.agree,

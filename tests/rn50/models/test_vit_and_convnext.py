@@ -10,6 +10,7 @@ import rn50
 from benchmarks.steps import update_of
 from rn50.config import Config, tuning
 from rn50.errors import InputError
+from rn50.models import vit
 from rn50.models.kernels.convolution import depthwise
 from rn50.training import optimizers
 from tests.support import jobs
@@ -46,6 +47,43 @@ def test_a_users_own_biases_and_tokens_are_not_decayed_unless_their_run_began_so
 def test_a_size_that_the_patches_do_not_fill_is_refused():
     with pytest.raises(InputError, match=r"data.train_size is 100, .* 14 px. Use 98 or 112"):
         update_for("vit_small_patch14_dinov2", 100)
+
+
+def test_fine_tuning_gives_them_their_own_learning_rates():
+    rates = {}
+    for name in ("resnet18", "convnext_tiny"):
+        update = update_of(rn50.load_config("finetune", model__name=name), 2, 1000, "float32")
+        optimizer = update.optimizer(update.schedule.peak_learning_rate)
+        ones = {layer: {"bias": np.ones(1)} for layer in ("stem", "head")}
+        updates = optimizer.update(ones, optimizer.init(ones), ones)[0]
+        rates[name] = [-float(updates[layer]["bias"][0]) for layer in ones]
+    assert rates["resnet18"] == pytest.approx([5e-4, 0.02], rel=1e-3)
+    assert rates["convnext_tiny"] == pytest.approx([2e-6, 4e-4], rel=1e-3)
+
+
+def test_the_token_that_is_added_for_cudnn_changes_nothing(monkeypatch):
+    """XLA's attention stands in for cuDNN's, and takes the same lengths."""
+    qkv = np.random.default_rng(0).standard_normal((2, 5, 3 * 128), "f4")
+    expected, attend = vit.attention(qkv), jax.nn.dot_product_attention
+    monkeypatch.setattr(vit, "_has_fused_attention", lambda _: True)
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation, **lengths: attend(*x, **lengths)
+    )
+    np.testing.assert_allclose(vit.attention(qkv), expected, atol=1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tokens", [196, 197])
+def test_attention_over_groups_becomes_cudnns_kernels(tokens, monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(vit, "_has_fused_attention", lambda _: True)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda *_: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
+    gradient = jax.jit(jax.grad(lambda x: jax.vmap(vit.attention)(x).astype("f4").sum()))
+    traced = gradient.trace(jax.ShapeDtypeStruct((2, 4, tokens, 3 * 384), "bfloat16"))
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "cudnn$fmhaSoftmaxBackward" in program
 
 
 def test_the_cpus_depthwise_convolution_and_its_gradients_are_xlas():
