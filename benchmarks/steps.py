@@ -1,7 +1,7 @@
 """Contenders for one training step on one device. Each imports only what it needs."""
 
-import importlib
 import itertools
+import runpy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -209,7 +209,9 @@ def update_of(
 def _config(batch: int, size: int, tuning: str, recipe: str | None = None) -> Any:
     from rn50.config import Config
 
-    config = importlib.import_module(f"configs.{recipe}").get_config() if recipe else Config()
+    config = Config()
+    if recipe:  # Not by way of `config_file`, which imports more than a stock container has.
+        config = runpy.run_path(recipe if "/" in recipe else f"configs/{recipe}.py")["get_config"]()
     config.batch_size, config.group_size = batch, min(batch, config.group_size)
     config.data.train_size, config.model.tuning = size, tuning
     return config
