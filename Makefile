@@ -67,7 +67,7 @@ test-gpu:
 	$(if $(GPU_PYTHON),,$(MAKE) --no-print-directory setup)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -v -s -m gpu --confcutdir=tests/gpu tests/gpu
 
-test-recipes: $(WITH_CUDA)/.ready
+test-recipes: $(WITH_CUDA)/.ready $(TORCH)/.ready
 	$(WITH_CUDA)/bin/python -m pytest -q -m recipes $(TWO_AT_ONCE)
 
 lint: $(READY)

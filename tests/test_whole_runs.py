@@ -23,7 +23,13 @@ def test_the_demo_reaches_82_percent_and_says_what_to_try_next(tmp_path):
     assert last["top1"] >= 0.82
 
 
-@pytest.mark.parametrize("case", ["4 devices in bfloat16", "2 processes of 2, from TFDS"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param("4 devices in bfloat16", marks=pytest.mark.recipes),
+        "2 processes of 2, from TFDS",
+    ],
+)
 def test_resnet50_trains_on_real_photos_evaluates_and_saves(case, tmp_path):
     photos, workdir = data.link_shared_photos(tmp_path / "photos"), tmp_path / "run"
     if "TFDS" in case:

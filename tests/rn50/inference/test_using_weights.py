@@ -156,7 +156,9 @@ def test_fine_tuning_is_one_command_and_beats_training_from_scratch(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", ["resnet18", "resnet50"])
+@pytest.mark.parametrize(
+    "network", ["resnet18", pytest.param("resnet50", marks=pytest.mark.recipes)]
+)
 def test_a_trained_export_gives_the_same_logits_in_torchvision_and_timm(network, folders, tmp_path):
     if not (python := os.environ.get("TORCH_PYTHON")):
         pytest.skip("needs TORCH_PYTHON, a Python that has torchvision, timm and safetensors")

@@ -88,6 +88,10 @@ def test_the_api_evaluates_and_predicts_with_a_network_of_ones_own(whole, folder
     *_, cats = by_class = found.pop("per_class")
     expected["macro_recall"] = expected["balanced_accuracy"]
     expected["macro_precision"] = np.mean([row["precision"] for row in by_class])
+    for key in ("top1", "top5"):
+        low, high = found.pop(f"{key}_interval")
+        assert low < expected[key] <= high + 1e-9
+    assert 0 <= found.pop("calibration_error") < 1
     assert found == pytest.approx(expected, abs=1e-6)
     shifted = rn50.evaluate(weights, folders, data__mean=[np.float32(9)] * 3)
     assert shifted["loss"] != pytest.approx(expected["loss"])

@@ -68,7 +68,7 @@ def assert_exports_whole(weights, size, folder):
         pytest.param("vit_small_patch14_reg4_dinov2", 28, False, marks=pytest.mark.slow),
         pytest.param("convnext_tiny", 35, False, marks=pytest.mark.slow),
         pytest.param("resnet50", 64, False, marks=pytest.mark.slow),
-        pytest.param("inception_resnet_v2", 75, False, marks=pytest.mark.slow),
+        pytest.param("inception_resnet_v2", 75, False, marks=pytest.mark.recipes),
     ],
 )
 def test_a_bundled_network_survives_safetensors_and_onnx_gives_its_logits(
