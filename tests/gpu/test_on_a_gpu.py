@@ -19,6 +19,7 @@ from rn50.cluster import cuda
 from rn50.cluster.cards import CARDS
 from rn50.run_folder import metrics
 from rn50.startup import environment
+from rn50.store import Store
 from tests.support import jobs
 
 pytestmark = pytest.mark.gpu
@@ -155,7 +156,7 @@ def test_airbench_takes_under_two_seconds_after_compiling(scratch, stock, untime
     jobs.train(
         data, workdir, config="airbench94", env=stock, compile_ahead=False, **PLATFORM, **small
     ).expect()
-    (evaluation,), spent = jobs.rows(workdir, "eval"), metrics.read_seconds(workdir)
+    (evaluation,), spent = jobs.rows(workdir, "eval"), metrics.read_seconds(Store(workdir))
     # The first step and the first batch of the five count as compiling.
     steps = evaluation["step"]
     seconds = (spent["step"] + spent["input"]) * steps / (steps - 1) + spent["evaluating"] * 5 / 4

@@ -167,10 +167,11 @@ def test_cutting_batches_on_8_h100s_takes_no_more_memory_than_is_counted():
 import functools, jax
 from input_pipeline.loading.preloading import Crops
 from rn50.config import DataConfig
-from rn50.data import residency
-from rn50.diagnostics.planning import cards; from rn50.diagnostics.planning import compiler
+from rn50.data import resident as residency
+from rn50.cluster import cards
+from rn50.diagnostics import compiler
 from rn50.parallel import cropping, layout, resident
-eight, store = layout.Layout(2048, 256, 1, 8), resident.Store(1_281_167, (256, 256), 8)
+eight, store = layout.Layout(2048, 256, 1, 8), resident.ResidentImages(1_281_167, (256, 256), 8)
 shape, like = (residency.steps_at_once(eight, 168), 1, 1, 256), jax.ShapeDtypeStruct
 crops = Crops(like(shape, "i4"), like((*shape, 4), "f4"), like(shape, bool), like(shape, "i4"))
 cut = functools.partial(store.batches, cropping.Resize(168, True), False)
