@@ -9,6 +9,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rn50.cluster.cards import Card
+from rn50.config.sections import WITH_LAYER_NORMS
 from rn50.diagnostics import hlo
 from rn50.models.spec import Tree
 from rn50.parallel.layout import Layout
@@ -43,7 +44,11 @@ def compile_step(
     slots, size = layout.slots(0).shape[1:], size or update.config.data.train_size
     packing = Packing(device_shapes(update.rule, update.state_shapes, layout.devices))
     step = packing.around(update)
-    return compile_for(card, layout.devices, step, packing.shapes, update.batch_shapes(slots, size))
+    # With no card to tune on, XLA finds no tiles for a transformer's matmuls. cuBLAS takes them.
+    by_cublas = update.config.model.family in WITH_LAYER_NORMS
+    options = {"xla_gpu_enable_triton_gemm": False} if by_cublas else None
+    batch = update.batch_shapes(slots, size)
+    return compile_for(card, layout.devices, step, packing.shapes, batch, options=options)
 
 
 def compile_for(
@@ -53,6 +58,7 @@ def compile_for(
     state: Tree,
     batch: Tree,
     donate: bool = True,
+    options: dict[str, Any] | None = None,
 ) -> Compiled:
     """Compiles `step` for that many cards, mapped as pmap would map it.
 
@@ -72,7 +78,7 @@ def compile_for(
         jax.tree.map(lambda leaf: placed(leaf, whole), state),
         jax.tree.map(lambda leaf: placed(leaf, split), batch),
     )
-    compiled = lowered.compile()
+    compiled = lowered.compile(options)
     memory, text = compiled.memory_analysis(), compiled.as_text() or ""
     assert memory is not None
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
