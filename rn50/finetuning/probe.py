@@ -96,7 +96,6 @@ def _embedded(
             features.extend(batch.features)
             for example, reason in batch.bad.items():
                 met.append(BadImage(title, images.name(example), reason))
-                features[example] = np.full_like(features[example], np.nan)
             job.phase("embedding")
             progress("Embedding", done + len(features), total)
         return np.array(features)

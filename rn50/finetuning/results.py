@@ -113,7 +113,6 @@ def _logits(forward: ForwardPass, weights: Weights, split: Split) -> np.ndarray:
             found.extend(batch.logits)
             for example, reason in batch.bad.items():
                 _log.warning(f"Not counting {split.name(example)}: {reason}.")
-                found[example] = np.full_like(found[example], np.nan)
             job.phase("scoring")
             progress("Scoring", len(found), len(split))
     return np.array(found)

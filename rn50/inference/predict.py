@@ -56,7 +56,7 @@ class ImageResult(NamedTuple):
 
 
 class BatchResult(NamedTuple):
-    """What the model made of some images of a split. A bad one's pixels are black."""
+    """What the model made of some images of a split. A bad one's outputs are NaN."""
 
     pixels: np.ndarray
     logits: Any
@@ -133,12 +133,16 @@ class ForwardPass:
             logits, features = self.compiled(variables, padded)
             return BatchResult(pixels, logits, features, bad)
 
-        launched = itertools.chain(map(launch, range(0, len(split), size)), [None])
-        for batch, _ in itertools.pairwise(launched):
+        starts = range(0, len(split), size)
+        launched = itertools.pairwise(itertools.chain(map(launch, starts), [None]))
+        for start, (batch, _) in zip(starts, launched, strict=True):
             assert batch is not None
-            rows = slice(len(batch.pixels))
-            outputs = jax.device_get((batch.logits, batch.features))
-            logits, features = (None if own is None else own[rows] for own in outputs)
+            examples = range(start, start + len(batch.pixels))
+            is_bad = np.isin(examples, list(batch.bad))[:, None]
+            logits, features = (
+                None if own is None else np.where(is_bad, np.nan, np.asarray(own)[: len(is_bad)])
+                for own in (batch.logits, batch.features)
+            )
             yield batch._replace(logits=logits, features=features)
 
     def _on_device(self, weights: Weights) -> Tree:
