@@ -7,6 +7,7 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && \
   elif $(HAS_CARD) '^ *1[01]\.'; then echo 13; else echo 1; fi)
 TORCH ?= .venv-torch
 WITH_CUDA ?= .venv-cuda
+S3 ?= .venv-s3
 PYTHON ?= python3 python3.13 python3.12 python3.11 python
 
 EXTRAS_1 := ,cuda
@@ -22,6 +23,7 @@ TWO_AT_ONCE := -n 2 --dist worksteal
 # Container images often set it. Each of the tests' many processes would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_PYTHON = $(abspath $(TORCH))/bin/python
+export MINIO ?= $(abspath $(S3))/bin/minio
 
 .PHONY: help setup demo test test-slow test-faults test-cluster test-cuda test-gpu test-recipes lint docs pin
 
@@ -34,7 +36,7 @@ help:
 	@echo "make pin           rewrite requirements.txt from what is installed"
 	@echo "make test-slow     the longer runs, pretrained weights, the installers (installs PyTorch)"
 	@echo "make test-faults   kills, stalls and failing storage in real processes, as any user"
-	@echo "make test-cluster  those, and a real Slurm, mpirun and torchrun (installs them; as root)"
+	@echo "make test-cluster  those, and a real Slurm, mpirun, torchrun and S3 (installs them; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
 	@echo "make test-gpu      the real trainer on this machine's GPUs, or in small on its CPU"
 	@echo "make test-recipes  run, resume and compile every shipped config and example (the same wheels)"
@@ -50,13 +52,13 @@ test: $(READY)
 test-slow: $(READY) $(TORCH)/.ready
 	$(BIN)/pytest -q -m "slow and not recipes" $(TWO_AT_ONCE)
 
-# These two run three at once, since their tests spend much of their time waiting.
+# These two run four at once, since their tests spend much of their time waiting.
 test-faults: $(READY)
-	$(BIN)/pytest -q -m faults -n 3 --dist worksteal
+	$(BIN)/pytest -q -m "faults and not cluster" -n 4 --dist worksteal
 
 test-cluster: $(READY) $(TORCH)/.ready
-	scripts/install_cluster_tools.sh
-	$(BIN)/pytest -q -m "faults or cluster" -n 3 --dist worksteal
+	scripts/install_cluster_tools.sh $(abspath $(S3))
+	$(BIN)/pytest -q -m "faults or cluster" -n 4 --dist worksteal
 
 test-cuda: $(WITH_CUDA)/.ready
 	$(WITH_CUDA)/bin/python -m pytest -q -m "cuda and not recipes"

@@ -17,6 +17,7 @@ from input_pipeline.errors import DataError, NotInPlaceError
 from input_pipeline.manifest import MAX_RECORD_BYTES, Ambiguity, Split, Stamp, Storage
 from input_pipeline.options import LayoutOptions
 from input_pipeline.parallel import Progress, in_parallel, no_progress
+from rn50.buckets.paths import as_path, is_in_bucket
 from rn50.store import Store, with_retries
 
 _Result = TypeVar("_Result")
@@ -115,7 +116,7 @@ class Listing(NamedTuple):
         """A listing from the table of each of `paths`."""
         numbers: dict[Tag, int] = {}
         rows = [table.rows(numbers) for table in tables if table.count] or [np.zeros((0, 3))]
-        root = Path(os.path.commonpath([path.parent for path in paths]))
+        root = as_path(os.path.commonpath([path.parent for path in paths]))
         files, counts = [str(p.relative_to(root)) for p in paths], [t.count for t in tables]
         split = Split.of_rows(root, storage, files, counts, np.concatenate(rows))
         return cls(format, split, list(numbers), paths[0])
@@ -206,7 +207,12 @@ class Scan:
         return list(in_parallel(stamped, paths, title, self.progress))
 
     def require_scratch(self, path: Path, kind: str) -> None:
-        """Raises `NotInPlaceError` unless it is `prepare` that scans."""
+        """Raises `DataError` unless it is `prepare` that scans, and the file is local."""
+        if is_in_bucket(path):
+            raise DataError(
+                f"{path} is {kind}, which cannot be read in a bucket. Download it, convert it with "
+                "rn50 prepare, and upload the result."
+            )
         if self.scratch is None:
             raise NotInPlaceError(f"{path} is {kind}, which cannot be read in a random order.")
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from input_pipeline.names import SYNSET
+from rn50.buckets.paths import as_path, is_in_bucket
 
 WHOLE_FILE = -1  # As a length. It spares indexing a `stat` of every image.
 MAX_RECORD_BYTES = 2**28
@@ -80,13 +81,13 @@ class Split:
         """One split of those, end to end. They must have one `storage`."""
         if len(parts) == 1:
             return parts[0]
-        root = os.path.commonpath([part.root for part in parts]).rstrip("/")
+        root = as_path(os.path.commonpath([part.root for part in parts]))
         paths = [path for part in parts for path in part.paths(np.arange(len(part)))]
         runs = [(path, len(list(same))) for path, same in itertools.groupby(paths)]
-        files = [os.fsdecode(path).removeprefix(f"{root}/") for path, _ in runs]
+        files = [os.fsdecode(path).removeprefix(f"{root}".rstrip("/") + "/") for path, _ in runs]
         rows = [np.column_stack([p.offsets, p.lengths, p.labels, p.details]) for p in parts]
         counts = [count for _, count in runs]
-        split = cls.of_rows(Path(root or "/"), parts[0].storage, files, counts, np.vstack(rows))
+        split = cls.of_rows(root, parts[0].storage, files, counts, np.vstack(rows))
         return dataclasses.replace(split, subjects=np.hstack([part.subjects for part in parts]))
 
     def __len__(self) -> int:
@@ -130,6 +131,7 @@ class Split:
     def name(self, example: int) -> str:
         """Where an example lies, for messages."""
         path = os.path.normpath(os.fsdecode(self.paths(np.array([example]))[0]))
+        path = str(as_path(path)) if is_in_bucket(path) else path
         if self.lengths[example] == WHOLE_FILE:
             return path
         unit = "record" if self.storage == Storage.ARRAY_RECORD else "byte"
@@ -151,7 +153,7 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, path: str | Path) -> Self:
         """The stamp that a path has now."""
-        status = os.stat(path)
+        status = as_path(path).stat()
         return cls(str(path), status.st_size, status.st_mtime_ns)
 
 

@@ -1,11 +1,14 @@
 """What the names of files and folders say: which split, an image, a synset, or litter."""
 
+import contextlib
 import itertools
 import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+from rn50.buckets.paths import Entry, as_path, scandir
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 UNUSED = "unused"  # The role of an example in neither split, such as a test image.
@@ -108,16 +111,15 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
-def entries(folder: Path) -> list[os.DirEntry[str]]:
+def entries(folder: Path) -> list[os.DirEntry[str] | Entry]:
     """A folder's entries without system litter, in an order that no file system changes."""
-    with os.scandir(folder) as found:
-        return sorted((e for e in found if not is_litter(e.name)), key=lambda entry: entry.name)
+    return sorted((e for e in scandir(folder) if not is_litter(e.name)), key=lambda e: e.name)
 
 
-def peek(folder: Path) -> list[os.DirEntry[str]]:
+def peek(folder: Path) -> list[os.DirEntry[str] | Entry]:
     """Some of a folder's entries, which is quick however many it has. A forbidden one has none."""
     try:
-        with os.scandir(folder) as found:
+        with contextlib.closing(scandir(folder)) as found:
             kept = (entry for entry in found if not is_litter(entry.name))
             return list(itertools.islice(kept, _PEEKED_ENTRIES))
     except PermissionError:
@@ -126,7 +128,7 @@ def peek(folder: Path) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> Iterator[Path]:
     """The folders among `peek`. An image's name is passed over, since a link costs a `stat`."""
-    return (Path(e.path) for e in peek(folder) if not is_image(e.name) and e.is_dir())
+    return (as_path(e.path) for e in peek(folder) if not is_image(e.name) and e.is_dir())
 
 
 def holds_images(folder: Path, depth: int = 0) -> bool:

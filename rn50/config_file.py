@@ -102,7 +102,7 @@ def _check(config: Config) -> None:
     config.validate()
     for entry in settings.entries(config):
         if entry.key in _PATH_KEYS:
-            paths.refuse_url(entry.value or "", f"{entry.key}=")
+            paths.refuse_url(entry.value or "", f"{entry.key}=", unless_bucket=True)
 
 
 def _read(name: str | None) -> Config:

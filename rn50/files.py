@@ -14,6 +14,7 @@ CODE, EVALUATION, LOGS, OWNER = "code", "evaluation.json", "logs", "owner.json"
 REPORT, MISTAKES, EXPORT = "report.html", "mistakes.html", "exported weights"
 EMBEDDINGS, ONNX, MANIFEST = "embeddings", "exported ONNX", "manifest.npz"
 RESULTS, FEATURES, AUDIT = "results.json", "features", "audit.html"
+REGROUPINGS = "regroupings"
 
 # Raise one when an older rn50 would misread that kind, and keep reading every older version.
 # `input_pipeline` has three more, each beside its code: indexes, prepared data and squares.
@@ -31,6 +32,7 @@ FORMAT_VERSIONS = {
     MISTAKES: 1,
     ONNX: 2,
     OWNER: 1,
+    REGROUPINGS: 1,
     REPORT: 1,
     RESULTS: 1,
     STARTS: 1,
@@ -58,8 +60,12 @@ def versioned(kind: str, record: Json) -> Json:
 
 def write_json(store: Store, name: str, record: Json) -> None:
     """Writes a record whole, with its format version."""
-    whole = {"format_version": FORMAT_VERSIONS[name], **record}
-    store.write(name, json.dumps(whole, indent=2) + "\n")
+    store.write(name, to_json(name, record))
+
+
+def to_json(kind: str, record: Json) -> str:
+    """The content of a file of that kind which holds the record."""
+    return json.dumps({"format_version": FORMAT_VERSIONS[kind], **record}, indent=2) + "\n"
 
 
 def write_lines(store: Store, name: str, records: Iterable[Json]) -> None:
@@ -74,13 +80,26 @@ def append_line(store: Store, name: str, record: Json) -> None:
 
 def read_json(store: Store, name: str) -> Json | None:
     """The file's record, or None if it is absent, damaged or not rn50's."""
-    return _parse(store.read(name), store.path / name)
+    return parse(store.read(name), store.path / name)
 
 
 def read_lines(store: Store, name: str) -> list[Json]:
     """The records of a JSON Lines file, less any that is cut short or damaged."""
-    records = (_parse(line, store.path / name) for line in store.read(name).splitlines())
+    records = (parse(line, store.path / name) for line in store.read(name).splitlines())
     return list(filter(None, records))
+
+
+def parse(content: bytes, path: Path) -> Json | None:
+    """The record in the content of that file, or None if it is damaged or not rn50's."""
+    try:
+        record = json.loads(content)
+    except ValueError:
+        return None
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        return None
+    check_version(path.name, record["format_version"], path)
+    required = _REQUIRED.get(path.name, {})
+    return record if all(isinstance(record.get(key), required[key]) for key in required) else None
 
 
 def bears(run: Store, mark: Json) -> bool:
@@ -89,8 +108,8 @@ def bears(run: Store, mark: Json) -> bool:
 
 
 def saved_steps(run: Store) -> list[int]:
-    """The steps of a run's checkpoints, in order. One gets its name only when it is complete."""
-    return sorted(int(name) for name in (run / CHECKPOINTS).names() if name.isdecimal())
+    """The steps of a run's complete checkpoints, in order."""
+    return sorted(int(name) for name in (run / CHECKPOINTS).folders() if name.isdecimal())
 
 
 def check_version(kind: str, version: int, path: Path) -> None:
@@ -105,15 +124,3 @@ def check_version(kind: str, version: int, path: Path) -> None:
 
 def _to_line(name: str, record: Json) -> str:
     return json.dumps(versioned(name, record), allow_nan=False) + "\n"
-
-
-def _parse(content: bytes, path: Path) -> Json | None:
-    try:
-        record = json.loads(content)
-    except ValueError:
-        return None
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        return None
-    check_version(path.name, record["format_version"], path)
-    required = _REQUIRED.get(path.name, {})
-    return record if all(isinstance(record.get(key), required[key]) for key in required) else None

@@ -1,19 +1,26 @@
 """Experiment trackers for `config.loggers`. A resumed run continues its tracked run.
 
+from rn50.buckets.paths import absolute, as_path, is_in_bucket, scandir, Entry, URL_STARTS
+from rn50.buckets import requests
+from rn50.buckets.stores import store_at
 from rn50.loggers import MLflow, WandB
 config.loggers = [WandB(project="resnets"), MLflow("resnets")]
 """
 
+import functools
 import importlib.util
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rn50.buckets.paths import is_in_bucket
 from rn50.errors import InputError
 
 __all__ = ["MLflow", "RunInfo", "WandB"]
 
-_ID_TAG = "rn50.id"
+_ID_TAG, _STATE_TAG = "rn50.id", "rn50.state"
+_WELL, _CUT_SHORT = ("finished", "paused"), ("stopped", "interrupted")
 
 
 class RunInfo(NamedTuple):
@@ -36,7 +43,8 @@ class WandB:
         import wandb  # noqa: PLC0415
 
         usual: dict[str, Any] = {"id": run.id, "resume": "allow", "name": run.folder.name}
-        usual |= {"dir": run.folder, "config": run.settings, "allow_val_change": True}
+        usual |= {"dir": None if is_in_bucket(run.folder) else run.folder}
+        usual |= {"config": run.settings, "allow_val_change": True}
         usual |= {"settings": {"console": "off"}, "reinit": "create_new"}
         self._run = wandb.init(**usual | self._options)
         # Its own step may never go back, and a resumed run repeats those since its checkpoint.
@@ -46,9 +54,12 @@ class WandB:
         """Logs a row's numbers as `train/NAME` or `eval/NAME`."""
         self._run.log({"step": row["step"], **_numbers(row)})
 
-    def close(self) -> None:
-        """Sends what is left."""
-        self._run.finish()
+    def end(self, state: str) -> None:
+        """Sends what is left. W&B marks a run as crashed if its process dies before this."""
+        self._run.summary[_STATE_TAG] = state
+        if state in _CUT_SHORT:
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(state not in _WELL))
 
 
 class MLflow:
@@ -72,6 +83,7 @@ class MLflow:
         )
         self._id = tracked.info.run_id
         client.update_run(self._id, "RUNNING")
+        client.set_tag(self._id, _STATE_TAG, "running")
         # MLflow lets no parameter change, so each keeps its first value.
         new = run.settings.keys() - tracked.data.params.keys()
         client.log_batch(self._id, params=[Param(key, str(run.settings[key])) for key in new])
@@ -83,9 +95,22 @@ class MLflow:
         when = round(1000 * time.time()), row["step"]
         self._client.log_batch(self._id, [Metric(*item, *when) for item in _numbers(row).items()])
 
-    def close(self) -> None:
+    def end(self, state: str) -> None:
         """Marks the tracked run as ended. The next start opens it again."""
-        self._client.set_terminated(self._id)
+        self.after_death(state)
+
+    @property
+    def after_death(self) -> Callable[[str], None]:
+        """As `end`, for another process to call. MLflow would show a dead run as running."""
+        return functools.partial(_end_in_mlflow, self._client.tracking_uri, self._id)
+
+
+def _end_in_mlflow(tracking_uri: str, run_id: str, state: str) -> None:
+    from mlflow import MlflowClient  # noqa: PLC0415
+
+    (client := MlflowClient(tracking_uri)).set_tag(run_id, _STATE_TAG, state)
+    status = "FINISHED" if state in _WELL else "KILLED" if state in _CUT_SHORT else "FAILED"
+    client.set_terminated(run_id, status)
 
 
 def _require(library: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from rn50.buckets.paths import is_in_bucket
 from rn50.errors import InputError
 
 PACKAGE = Path(__file__).resolve().parent
@@ -32,16 +33,13 @@ def cache_dir(kind: str) -> Path:
     return Path(os.path.expanduser(root)).absolute() / kind
 
 
-def refuse_url(typed: str, what: str = "") -> None:
-    """Raises `InputError` for a URL, which would pass for a local folder called `gs:` or such."""
-    if not _URL.match(typed):
+def refuse_url(typed: str, what: str = "", unless_bucket: bool = False) -> None:
+    """Raises `InputError` for a URL, which would pass for a local folder such as `https:`."""
+    if not _URL.match(typed) or (unless_bucket and is_in_bucket(typed)):
         return
     local = f" For the local {os.path.abspath(typed)}, give that path." * os.path.lexists(typed)
-    raise InputError(
-        f"{what}{typed} is a URL, and rn50 takes only paths. Download it, or mount the bucket and "
-        "give the path there: `gcsfuse --implicit-dirs --rename-dir-limit=10000 BUCKET DIR`, or "
-        f"`rclone mount --vfs-cache-mode=writes REMOTE:BUCKET DIR`.{local}"
-    )
+    remedy = "Give a path, or s3:// or gs://." if unless_bucket else "Give a path on this machine."
+    raise InputError(f"{what}{typed} is a URL that rn50 cannot use there. {remedy}{local}")
 
 
 def import_own_input_pipeline() -> None:

@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 from input_pipeline.indexing.sources import Source
 from rn50 import files, store, text
+from rn50.buckets.paths import is_in_bucket
+from rn50.buckets.stores import store_at
 from rn50.cluster import host
 from rn50.config import Config, settings
 from rn50.data import dataset as datasets
@@ -29,7 +31,6 @@ from rn50.reporting import console
 from rn50.run_folder.saved import SavedRun
 from rn50.startup import devices as device_choice
 from rn50.startup.devices import Devices, NoGpuError
-from rn50.store import Store
 from rn50.supervision import job
 from rn50.version import VERSION
 from rn50.weights import classes, trained
@@ -81,7 +82,7 @@ def resolve(
     """
     asked = settings.to_dict(config)
     with store.naming_errors(InputError):
-        saved = SavedRun.read(Store(workdir.absolute())) if workdir else None
+        saved = SavedRun.read(store_at(workdir)) if workdir else None
         if saved:
             _keep_saved_settings(config, saved, overridden)
         require_same_setup(config)
@@ -146,8 +147,8 @@ def load_weights(name: str, what: str) -> Weights:
     job.phase(f"loading {what}", compiling=True)  # It may be a long download.
     from rn50.weights import loading  # noqa: PLC0415 - It imports JAX, which only weights need.
 
-    fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, fork, host.die_with, (os.getpid(),)) as child:
+    context = multiprocessing.get_context("spawn" if is_in_bucket(name) else "fork")
+    with ProcessPoolExecutor(1, context, host.die_with, (os.getpid(),)) as child:
         return child.submit(loading.load_off_gpus, name).result()
 
 

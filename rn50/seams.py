@@ -111,7 +111,7 @@ class Metric(Protocol):
 
 
 class Logger(Protocol):
-    """An item of `config.loggers`. It may also have `start(rn50.loggers.RunInfo)` and `close()`."""
+    """An item of `config.loggers`. It may also have `start(run)`, `end(state)` and `close()`."""
 
     def __call__(self, row: dict[str, Any], /) -> object:
         """Takes a row of `metrics.jsonl`."""

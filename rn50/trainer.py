@@ -59,7 +59,7 @@ class Trainer:
         data, most_bad = run.record["data"], config.data.max_bad_fraction
         self.saver = Saver(folder, update, self.replicas, evaluations)
         self.bad_images = BadImages(folder.held, self.batches.bad_images, data, most_bad)
-        self.profile = ProfileWindow(config.profile, folder.held.path, self.schedule.last_step)
+        self.profile = ProfileWindow(config.profile, folder.held, self.schedule.last_step)
 
     def first_state(self, restored: TrainState | None, variables: Tree) -> Packed:
         """Puts the leader's `restored` state on all devices, or a new one from any `variables`."""

@@ -3,6 +3,7 @@
 #
 #   sbatch [SLURM OPTIONS] scripts/train.sbatch --config=configs/rn50_4gpu.py [TRAIN.PY ARGUMENTS]
 #   sbatch --array=0-2 scripts/train.sbatch --config=... --sweep=optimizer.learning_rate=0.1,0.2,0.4
+#   sbatch --nodes=4 --no-kill scripts/train.sbatch --config=... --min_processes=12
 #
 # Options given to sbatch win over those below. Ask for memory with --mem-per-cpu and for GPUs with
 # --gres: Slurm does not let --mem or --gpus-per-node replace those. docs/cluster.md has more.
@@ -25,6 +26,9 @@ readonly all_arguments=("$@")
 python=python
 [[ -x .venv/bin/python ]] && python=.venv/bin/python
 python=${RN50_PYTHON:-$python}
+
+RN50_JOB_SECRET=${RN50_JOB_SECRET:-$(head -c 24 /dev/urandom | base64)}
+export RN50_JOB_SECRET
 
 say() { echo "train.sbatch: $*" >&2; }
 refuse() { say "$*"; exit 2; }
@@ -62,19 +66,39 @@ read_arguments() {
   workdir+=/${setting//\//_}
 }
 
-status() { sed -n "s/^  \"$1\": \"\{0,1\}\([^\",]*\).*/\1/p" "$workdir/status.json" 2>/dev/null; }
-newest_checkpoint() { find "$workdir/checkpoints" -maxdepth 1 -regex '.*/[0-9]+' -printf '%f\n' 2>/dev/null | sort -n | tail -n 1; }
+read_status() {
+  if [[ $workdir == *://* ]]; then
+    "$python" -c 'import sys; from rn50.buckets.stores import store_at
+print(store_at(sys.argv[1]).read("status.json").decode())' "$workdir"
+  else
+    cat "$workdir/status.json"
+  fi 2>/dev/null
+}
+status() { read_status | sed -n "s/^  \"$1\": \"\{0,1\}\([^\",]*\).*/\1/p"; }
+saved_step() { status saved_step | tr -cd 0-9; }
 job() { squeue --noheader --jobs="$job_id" --format="$1"; }
 
 # Sets `code`. The tasks end each other, with a better message than srun's; --wait is for a frozen one.
 train() {
-  srun --kill-on-bad-exit=0 --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  local patience=(--wait=30)
+  [[ ${arguments[*]} == *--min_processes* ]] && patience=(--wait=0 --no-kill) # The rest go on.
+  srun --kill-on-bad-exit=0 "${patience[@]}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "$python" -m rn50 train "${arguments[@]}" --workdir="$workdir" &
   step=$!
+  end_frozen_tasks &
+  local watcher=$!
   while kill -0 "$step" 2>/dev/null; do wait "$step"; done # A signal cuts a wait short.
   wait "$step"
   code=$? step=''
+  kill "$watcher" 2>/dev/null
 }
+
+# With --wait=0, srun would wait for ever for a frozen task that the others have gone on without.
+end_frozen_tasks() {
+  until [[ $(status exit_code) == [0-9]* && $(status updated) != "$updated" ]]; do sleep 30; done
+  sleep 30
+  kill -TERM "$step"
+} 2>/dev/null
 
 # A new job in place of this one, with the same resources, where the site forbids requeueing.
 resubmit() {
@@ -98,38 +122,41 @@ resubmit() {
 read_arguments "$@"
 job_id=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job_id=${job_id:-$SLURM_JOB_ID}
-at_start=$(newest_checkpoint)
+at_start=$(saved_step)
 
 signalled=false step='' restarts=0
 trap 'signalled=true; [[ -z $step ]] || kill -USR1 "$step"' USR1 TERM
 
 until $signalled; do
-  before=$(newest_checkpoint) updated=$(status updated)
+  before=$(saved_step) updated=$(status updated)
   train
-  # srun exits 1 if a process was killed for memory, whatever the tasks exited with.
-  [[ $(status updated) != "$updated" && $(status exit_code) == 75 ]] && code=75
+  # srun exits as its worst task did, even one that was lost, and with 1 after a kill for memory.
+  [[ $(status updated) != "$updated" && $(status exit_code) =~ ^(0|75)$ ]] && code=${BASH_REMATCH[0]}
+  [[ $(status updated) != "$updated" && $(status state) == failed ]] && code=$(status exit_code)
   # Finished, failed for good (divergence, a full disk), or bad input: a restart would not help.
   ((code <= 2)) && exit "$code"
   # Cancelled, or preempted and requeued by Slurm itself.
   [[ $(job %T) =~ ^(COMPLETING|CANCELLED|PREEMPTED|TIMEOUT|REQUEUED|PENDING) ]] && exit 75
   [[ $(status state) == stopped && $(status updated) != "$updated" ]] && break
   $signalled && break
+  [[ $(job %D) =~ ^[0-9]+$ ]] && ((BASH_REMATCH < SLURM_JOB_NUM_NODES)) && break # A node has failed.
 
-  [[ $(newest_checkpoint) == "$before" ]] || restarts=0
+  [[ $(saved_step) == "$before" ]] || restarts=0
   ((restarts++ < max_restarts)) || { say "Giving up after $max_restarts restarts with no progress."; exit 75; }
   say "A process was lost or stalled. Restart $restarts of $max_restarts."
 done
 
 # Only the jobs in a row that saved nothing count against the limit.
-if [[ $(newest_checkpoint) == "$at_start" ]]; then
-  mkdir -p "$workdir" && echo "$job_id" >>"$workdir/.fruitless"
-  if (($(wc -l <"$workdir/.fruitless") > max_restarts)); then
-    rm "$workdir/.fruitless"
+tally=${workdir/#*:\/\//runs/}/.fruitless
+if [[ $(saved_step) == "$at_start" ]]; then
+  mkdir -p "${tally%/*}" && echo "$job_id" >>"$tally"
+  if (($(wc -l <"$tally") > max_restarts)); then
+    rm "$tally"
     say "Job after job was stopped before it saved a step, so none follows. Raise --time."
     exit 75
   fi
 else
-  rm -f "$workdir/.fruitless"
+  rm -f "$tally"
 fi
 say "Stopped. Queueing the rest of the run."
 scontrol requeue "$job_id" || resubmit || exit 1

@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import gc
 import os
@@ -13,23 +14,26 @@ if _OWNS_SCRATCH:
     os.environ["RN50_TESTS_SCRATCH"] = tempfile.mkdtemp(prefix="rn50-tests-")
 _SCRATCH = Path(os.environ["RN50_TESTS_SCRATCH"])
 
+_FOREIGN = "SLURM_", "OMPI_", "NCCL_", "SKYPILOT_", "AWS_", "RN50_JOB_SECRET"
+for _name in [name for name in os.environ if name.startswith(_FOREIGN)]:
+    del os.environ[_name]
 os.environ.update(  # Before JAX or TensorFlow is imported.
     RN50_CACHE=str(_SCRATCH / "cache"),
     TFDS_DATA_DIR=str(_SCRATCH / "no-datasets"),
     JAX_PLATFORMS="cpu",
     CUDA_VISIBLE_DEVICES="",
+    AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     TF_ENABLE_ONEDNN_OPTS="0",
     TF_CPP_MIN_LOG_LEVEL="1",
 )
-for _name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "NCCL_"))]:
-    del os.environ[_name]
 
 pytest.register_assert_rewrite("tests.support")
 
 import jax  # noqa: E402
 
+from benchmarks.faults.network import Network, lacks  # noqa: E402
 from benchmarks.faults.storage import Storage  # noqa: E402
 from tests.support import data, jobs  # noqa: E402
 
@@ -74,6 +78,15 @@ def storage(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler, to build the library that makes storage fail")
     return Storage(tmp_path_factory.mktemp("storage") / "rule")
+
+
+@pytest.fixture
+def network(tmp_path_factory):
+    """Three hosts on a private network."""
+    if reason := lacks():
+        pytest.skip(f"cannot give hosts a network of their own: {reason}")
+    with contextlib.closing(Network(tmp_path_factory.mktemp("network"))) as own:
+        yield own
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,10 @@
 
     python -m benchmarks.faults --count=300 --seed=0
 
-Each run has one process or two, and takes several faults. After each, the job must train on, or end
-within its deadline with the right exit codes and cause, and leave no process. The same command is
-then run again. In the end, the run must have the losses and the best checkpoint of an unbroken one.
+Each run has up to three hosts on a private network, and takes several faults. After each, the job
+must train on, or end within its deadline with the right exit codes and cause, and leave no process.
+The same command is then run again. In the end, the run must have the losses and the best checkpoint
+of an unbroken one.
 """
 
 import argparse
@@ -25,12 +26,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from benchmarks.faults import kinds
+from benchmarks.faults import kinds, network, network_kinds
 from benchmarks.faults.job import BrokenPromiseError
-from benchmarks.faults.victim import FinishedError, Victim
+from benchmarks.faults.victim import FinishedError, Shape, Victim
 from rn50.startup import environment
 
 _FAULTS_A_RUN = 6
+_RESIDENT_AND_GROWING = "data.resident=True", "data.early_sizes=(4,)", "data.early_fraction=0.4"
+_SHAPES = {Shape(1): 3, Shape(2): 2, Shape(2, 2, _RESIDENT_AND_GROWING): 1}  # With their weights.
 
 
 class Result(NamedTuple):
@@ -44,14 +47,18 @@ def one_run(folder: Path, seed: int, count: int) -> Result:
     """Puts up to that many faults into a new run. Fewer land if it finishes first."""
     rng, story, landed = random.Random(seed), list[str](), list[str]()
     scratch = Path(tempfile.mkdtemp(prefix=f"seed-{seed}-", dir=folder))
-    victim = Victim(scratch, folder / "data", processes := rng.choice([1, 2]), rng)
+    (shape,) = rng.choices(list(_SHAPES), list(_SHAPES.values()))
+    victim = Victim(scratch, folder / "data", shape, rng)
+    weights = kinds.WEIGHTS | (network_kinds.WEIGHTS if shape.processes > 1 else {})
+    if shape.settings:
+        del weights[kinds.unreadable_data]  # It reads its data only as it starts.
     try:
         with contextlib.suppress(FinishedError):
-            for kind in rng.choices(list(kinds.WEIGHTS), list(kinds.WEIGHTS.values()), k=count):
+            for kind in rng.choices(list(weights), list(weights.values()), k=count):
                 kind(victim, story.append)
                 landed.append(kind.__name__)
         story.append("the end of the run")
-        victim.require_same_end_as(folder / f"unbroken-{processes}/run")
+        victim.require_same_end_as(_unbroken_folder(folder, shape) / "run")
     except BrokenPromiseError as error:
         said = victim.running.said if victim.running else victim.last_said
         report = [
@@ -62,18 +69,20 @@ def one_run(folder: Path, seed: int, count: int) -> Result:
         ]
         return Result(landed, "\n".join(report))
     finally:
-        if victim.running:
-            victim.running.close()
+        victim.close()
     shutil.rmtree(scratch)
     print(f"Seed {seed}: {'; '.join(story)}.", flush=True)
     return Result(landed, None)
 
 
-def _unbroken_run(folder: Path, processes: int) -> None:
-    (scratch := folder / f"unbroken-{processes}").mkdir()
-    Victim(scratch, folder / "data", processes, random.Random()).require_same_end_as(
-        scratch / "run"
-    )
+def _unbroken_folder(folder: Path, shape: Shape) -> Path:
+    return folder / f"unbroken-{shape.processes}x{shape.devices}"
+
+
+def _unbroken_run(folder: Path, shape: Shape) -> None:
+    (scratch := _unbroken_folder(folder, shape)).mkdir()
+    with contextlib.closing(Victim(scratch, folder / "data", shape, random.Random())) as victim:
+        victim.require_same_end_as(scratch / "run")
 
 
 def _write_data(root: Path) -> None:
@@ -90,7 +99,7 @@ def _campaign(folder: Path, count: int, seed: int, at_once: int) -> list[Result]
     _write_data(folder / "data")
     results, seeds = list[Result](), itertools.count(seed)
     with ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(functools.partial(_unbroken_run, folder), (1, 2)))
+        list(pool.map(functools.partial(_unbroken_run, folder), _SHAPES))
         while (left := count - sum(len(result.landed) for result in results)) > 0:
             counts = [min(_FAULTS_A_RUN, rest) for rest in range(left, 0, -_FAULTS_A_RUN)]
             runs = [pool.submit(one_run, folder, next(seeds), each) for each in counts]
@@ -116,6 +125,8 @@ def main() -> None:
     options = parser.parse_args()
     if not shutil.which("cc"):
         parser.error("it needs a C compiler, to build the library that makes storage fail")
+    if reason := network.lacks():
+        parser.error(f"the hosts cannot have a network of their own: {reason}")
 
     folder = Path(tempfile.mkdtemp(prefix="rn50-faults-")).resolve()
     environment.set_defaults()

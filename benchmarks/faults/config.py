@@ -7,7 +7,7 @@ from rn50.config import Config
 
 
 class OneLayer(nn.Module):
-    """DeviceBatch norm and a linear head, so that a run has every kind of state."""
+    """Batch norm and a linear head, so that a run has every kind of state."""
 
     classes: int
 
@@ -27,5 +27,5 @@ def get_config() -> Config:
     config.optimizer.learning_rate, config.optimizer.warmup_epochs = 0.05, 1
     config.ema.decay = 0.9
     config.data.train_size = config.data.eval_size = 8
-    config.stall_timeout = 40
+    config.stall_timeout = 60
     return config

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +12,13 @@ from typing import Any
 
 import psutil
 
+from benchmarks.faults.network import Host
 from benchmarks.faults.preloaded import Fork
 from benchmarks.harness import ROOT
+from rn50 import files
+from rn50.store import Store
+
+PORT = 29500
 
 
 class BrokenPromiseError(Exception):
@@ -39,17 +43,16 @@ def rows(workdir: Path, kind: str) -> list[dict[str, Any]]:
 
 def saved_steps(workdir: Path) -> list[int]:
     """The steps of a run's complete checkpoints, in order."""
-    return sorted(int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdecimal())
+    return files.saved_steps(Store(workdir))
 
 
 class Job:
     """The processes of one `rn50 train`, each with its output in a file of `scratch`."""
 
     def __init__(
-        self, flags: Sequence[str], count: int, env: Mapping[str, str], scratch: Path
+        self, flags: Sequence[str], hosts: Sequence[Host], env: Mapping[str, str], scratch: Path
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:
-            address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+        address, count = f"{hosts[0].name}:{PORT}", len(hosts)
         self._outputs = [scratch / f"output-{process}" for process in range(count)]
         self._tasks = []
         for process, path in enumerate(self._outputs):
@@ -57,7 +60,9 @@ class Job:
             command = [sys.executable, "-m", "rn50", "train", *flags]
             command += [*launch, f"--process_id={process}"] if count > 1 else []
             with path.open("w") as output:
-                self._tasks.append(Fork(command, output, output, {**os.environ, **env}, ROOT))
+                self._tasks.append(
+                    Fork(command, output, output, {**os.environ, **env}, ROOT, hosts[process])
+                )
         self.count = count
 
     @property
@@ -77,9 +82,11 @@ class Job:
         return None
 
     def send(self, number: int, target: str, process: int) -> None:
-        """Signals that process's `worker` or `supervisor`, or `all` of the job's processes."""
-        if target == "all":
-            pids = [-task.pid for task in self._tasks]
+        """Signals that process's `worker`, `supervisor` or whole `host`, or `all` of the job."""
+        if target in ("all", "host"):
+            pids = [
+                -task.pid for n, task in enumerate(self._tasks) if target == "all" or n == process
+            ]
         else:
             pid = self.worker(process) if target == "worker" else self._tasks[process].pid
             pids = [pid] if pid else []
@@ -97,16 +104,18 @@ class Job:
             time.sleep(0.01)
         return False
 
+    def await_that(self, condition: Callable[[], object], seconds: float, promise: str) -> None:
+        """Requires the condition to hold in that time, whether the processes end or not."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            require(time.monotonic() < deadline, promise)
+            time.sleep(0.05)
+
     def await_end(self, seconds: float) -> None:
         """Requires every process to end in that time and to leave none behind."""
-        deadline = time.monotonic() + seconds
-        while None in self.codes:
-            require(time.monotonic() < deadline, f"It did not end within {seconds} s.")
-            time.sleep(0.05)
-        deadline = time.monotonic() + 10
-        while left := _living_in([task.pid for task in self._tasks]):
-            require(time.monotonic() < deadline, f"It left the processes {left} behind.")
-            time.sleep(0.05)
+        self.await_that(lambda: None not in self.codes, seconds, f"It did not end in {seconds} s.")
+        sessions = [task.pid for task in self._tasks]
+        self.await_that(lambda: not _living_in(sessions), 10, "It left processes behind.")
 
     def close(self) -> None:
         """Kills whatever is left of it."""

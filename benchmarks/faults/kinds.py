@@ -1,4 +1,4 @@
-"""The kinds of fault. Each puts one in, requires what must follow, and says what it did."""
+"""Faults of processes and storage. Each puts one in, requires what must follow, and says what it did."""
 
 import errno
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.faults.job import require, saved_steps
 from benchmarks.faults.storage import Calls
 from benchmarks.faults.victim import DEADLINE, MOMENTS, SAVE, START_UP, STEP, Victim
+from rn50.store import TOKEN_PREFIX
 
 Say = Callable[[str], None]
 
@@ -80,13 +81,13 @@ def freeze(victim: Victim, say: Say) -> None:
 
 def passing_error(victim: Victim, say: Say) -> None:
     """A few failed calls, on the data or the run folder, cost only time."""
-    rng, checkpoints = victim.rng, victim.workdir / "checkpoints"
+    rng, scratch = victim.rng, victim.workdir / TOKEN_PREFIX  # Where checkpoints are made.
     calls, path = rng.choice(
         [
             *((calls, victim.data) for calls in (Calls.OPEN, Calls.READ)),
             (Calls.STAT, victim.workdir),
             *((calls, victim.workdir) for calls in (Calls.OPEN, Calls.READ, Calls.WRITE)),
-            *((calls, checkpoints) for calls in (Calls.OPEN | Calls.READ, Calls.WRITE)),
+            *((calls, scratch) for calls in (Calls.OPEN | Calls.READ, Calls.WRITE)),
         ]
     )
     moment, error, times = rng.choice(MOMENTS), rng.choice(_PASSING), rng.randint(1, 4)
@@ -132,7 +133,7 @@ def unwritable_run(victim: Victim, say: Say) -> None:
     """A full disk is exit 1, and storage that stays down is exit 75."""
     error = victim.rng.choice([errno.ENOSPC, errno.EDQUOT, errno.EIO])
     moment = victim.rng.choice([STEP, SAVE])
-    path = victim.rng.choice([victim.workdir, victim.workdir / "checkpoints"])
+    path = victim.rng.choice([victim.workdir, victim.workdir / TOKEN_PREFIX])
     say(f"lasting {errno.errorcode[error]} for WRITE in {path.name} at {moment}")
     job = victim.reach(moment)
     victim.storage.fail(Calls.WRITE, error, path)

@@ -22,6 +22,7 @@ from typing import IO, Any
 from unittest import mock
 
 from benchmarks.faults import storage
+from benchmarks.faults.network import Host
 
 _LIBRARIES = (
     *("jax", "flax.linen", "optax", "orbax.checkpoint", "tensorflow", "tensorflow_datasets"),
@@ -40,9 +41,10 @@ class Fork:
         stderr: IO[Any],
         env: Mapping[str, str],
         cwd: Path,
+        host: Host | None = None,
     ) -> None:
         self._command = command
-        given = command[1:], (stdout.name, stderr.name), env, cwd
+        given = command[1:], (stdout.name, stderr.name), env, cwd, host
         self._process = _server().Process(target=_run, args=given)
         self._process.start()
         self.pid: int = self._process.pid
@@ -74,11 +76,19 @@ def _server() -> Any:
     return context
 
 
-def _run(arguments: list[str], outputs: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
+def _run(
+    arguments: list[str],
+    outputs: Sequence[str],
+    env: Mapping[str, str],
+    cwd: Path,
+    host: Host | None,
+) -> None:
     gc.freeze()  # Or a collection would touch, and so copy, every page of the libraries.
     gc.set_threshold(100_000)  # Tracing would set off hundreds.
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Even if the caller runs under nohup.
+    if host:
+        host.enter()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

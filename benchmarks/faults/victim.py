@@ -6,12 +6,15 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.faults import job as jobs
 from benchmarks.faults.job import Job, require
+from benchmarks.faults.network import Network
 from benchmarks.faults.storage import Storage
+from rn50.store import TOKEN_PREFIX
 
 DEADLINE = 120  # For a job to make progress, or to end after a fault.
 START_UP, STEP, SAVE = MOMENTS = "start-up", "a step", "a save"
@@ -25,14 +28,23 @@ class FinishedError(Exception):
     """The run came to its end before the fault could land."""
 
 
-class Victim:
-    """A run folder in `scratch`, its storage, and the job that is training in it, if any."""
+class Shape(NamedTuple):
+    """A run's processes, the devices of each, and its own settings."""
 
-    def __init__(self, scratch: Path, data: Path, processes: int, rng: random.Random) -> None:
+    processes: int
+    devices: int = 1
+    settings: tuple[str, ...] = ()
+
+
+class Victim:
+    """A run folder in `scratch`, its storage, its hosts, and the job that is training in it, if any."""
+
+    def __init__(self, scratch: Path, data: Path, shape: Shape, rng: random.Random) -> None:
         self.scratch, self.data, self.rng = scratch, data, rng
         self.workdir = scratch / "run"
         self.storage = Storage(scratch / "rule")
-        self.processes, self.devices = processes, 1
+        self.network = Network(scratch)
+        self.processes, self.devices, self.settings = shape
         self.is_exact = True  # Until the devices change.
         self.metrics_whole_from = 0  # Earlier rows have been damaged on purpose.
         self.flags: list[str] = []  # What a message has asked for.
@@ -52,7 +64,10 @@ class Victim:
         if self.running is None:
             flags = [f"--config={_CONFIG}", f"--workdir={self.workdir}", *self.flags]
             flags += [f"--config.data.path={self.data}", f"--config.devices={self.devices}"]
-            self.running = Job(flags, self.processes, self.storage.env, self.scratch)
+            flags += [f"--config.{setting}" for setting in self.settings]
+            self.running = Job(
+                flags, self.network.hosts[: self.processes], self.storage.env, self.scratch
+            )
         return self.running
 
     def reach(self, moment: str) -> Job:
@@ -67,7 +82,7 @@ class Victim:
         target = self.step + steps
         self.require_running(lambda: self.step >= target)
         if moment == SAVE:
-            self.require_running(lambda: any(self.workdir.glob("checkpoints/*tmp*")))
+            self.require_running(lambda: any(self.workdir.glob(f"{TOKEN_PREFIX}*/*-tmp")))
         time.sleep(0.05 * share)
         return job
 
@@ -134,6 +149,12 @@ class Victim:
             self.workdir.glob(f"damaged/{best}-*")
         )
         require(is_kept, f"Its best checkpoint, {best}, is gone.")
+
+    def close(self) -> None:
+        """Ends any job, and the network."""
+        if self.running:
+            self.running.close()
+        self.network.close()
 
     def _state(self) -> str | None:
         try:

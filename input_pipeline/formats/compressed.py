@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import lzma
-import os
 import shutil
 import tarfile
 import zipfile
@@ -51,7 +50,7 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
 
 def _decompress(path: Path, target: IO[bytes], scan: Scan) -> None:
     with path.open("rb") as file:
-        head, size = file.peek(8), os.fstat(file.fileno()).st_size
+        head, size = file.peek(8), path.stat().st_size
 
         def report() -> None:
             scan.progress(f"Decompressing {path.name}", file.tell(), size)

@@ -8,6 +8,7 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.listing import Listing, Scan
 from input_pipeline.manifest import Split
+from rn50.buckets.paths import as_path
 
 MAX_DEPTH = 100
 
@@ -63,8 +64,8 @@ def _look_in(folder: Path, prefix: str, scan: Scan) -> tuple[list[str], list[Pat
         if names.is_image(entry.name) and not entry.is_dir(follow_symlinks=False):
             images.append(prefix + entry.name)
         elif entry.is_dir():
-            below.append(Path(entry.path))
-        elif entry.is_symlink() and not os.path.exists(entry):
+            below.append(as_path(entry.path))
+        elif entry.is_symlink() and not os.path.exists(entry.path):
             raise DataError(f"{entry.path} is a link that leads nowhere. Fix it, or remove it.")
         else:
             scan.others.add(entry.path)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import json
 import os
 import zipfile
@@ -21,6 +22,7 @@ from input_pipeline.listing import Listing, Scan, Table
 from input_pipeline.manifest import Storage
 from input_pipeline.names import TEST, TRAIN, VALIDATION
 from rn50 import store
+from rn50.buckets.paths import is_in_bucket
 
 INFO_FILE, FEATURES_FILE = "dataset_info.json", "features.json"
 RECEIPT_FILE = "rn50.json"  # In a dataset that `rn50 prepare` has written.
@@ -61,6 +63,11 @@ def scan(paths: Sequence[Path], scan: Scan) -> Listing:
     stored_as = info.get("fileFormat") or "tfrecord"
     if stored_as not in (Storage.TFRECORD, Storage.ARRAY_RECORD):
         raise DataError(f"{root} is stored as {stored_as}. Prepare it as tfrecord or array_record.")
+    if stored_as == Storage.ARRAY_RECORD and is_in_bucket(root):
+        raise DataError(
+            f"{root} is stored as array_record, which cannot be read in a bucket. Prepare it as "
+            "tfrecord, or download it."
+        )
     wanted = TEST if scan.role == VALIDATION and scan.options.validates_on_test else scan.role
     name = next((name for name in _SPLIT_NAMES[wanted] if name in splits), None)
     if name is None and scan.is_certain and len(splits) == 1:
@@ -106,7 +113,10 @@ def library() -> Any:
 def _with_origins(listing: Listing, path: Path, name: str, scan: Scan) -> Listing:
     if not path.exists():
         return listing
-    with _reading_metadata(path.parent), np.load(scan.stamp(path)) as stored:
+    with (
+        _reading_metadata(path.parent),
+        np.load(io.BytesIO(scan.stamp(path).read_bytes())) as stored,
+    ):
         if stored["format_version"] > ORIGINS_VERSION:
             raise DataError(f"{path} is from a later rn50. Upgrade rn50.")
         rows = stored[name].reshape(len(listing.split), 3)

@@ -21,6 +21,7 @@ from input_pipeline.loading import reading
 from input_pipeline.manifest import WHOLE_FILE, Manifest, Split, Stamp, Storage
 from input_pipeline.parallel import Progress, in_parallel, no_progress
 from rn50 import store
+from rn50.buckets.paths import is_in_bucket
 from rn50.store import with_retries
 
 Digests = NDArray[np.uint64]  # A row of two for each image.
@@ -47,7 +48,7 @@ def added(manifest: Manifest, cache_dir: Path | None, progress: Progress = no_pr
     if manifest.is_imagenet or all(split.digests.size for split in manifest.splits if len(split)):
         return manifest
     key = repr(["digests", manifest.fingerprint(), *(split.root for split in manifest.splits)])
-    cache_dir = cache_dir if sum(map(len, manifest.splits)) > _WORTH_CACHING else None
+    cache_dir = None if _is_quick_to_read(manifest) else cache_dir
     if cache_dir and (cached := manifest_file.load_cached(cache_dir, key)):
         return _with(manifest, [split.digests for split in cached.splits])
     samples = [_samples(split, progress) for split in manifest.splits]
@@ -66,7 +67,7 @@ def added(manifest: Manifest, cache_dir: Path | None, progress: Progress = no_pr
 
 def renewed(manifest: Manifest) -> Manifest:
     """The manifest with the digests that its images have now, if they are few enough to look."""
-    if sum(map(len, manifest.splits)) > _WORTH_CACHING or manifest.format == "tfds":
+    if not _is_quick_to_read(manifest) or manifest.format == "tfds":
         return manifest
     return added(_with(manifest, [of(split)[:, :0] for split in manifest.splits]), None)
 
@@ -91,6 +92,12 @@ def are_among(split: Split, known: Digests) -> NDArray[np.bool_]:
     return found
 
 
+def _is_quick_to_read(manifest: Manifest) -> bool:
+    return sum(map(len, manifest.splits)) <= _WORTH_CACHING and not is_in_bucket(
+        manifest.train.root
+    )
+
+
 def _with(manifest: Manifest, digests: list[Digests]) -> Manifest:
     pairs = zip(manifest.splits, digests, strict=True)
     train, validation = (dataclasses.replace(split, digests=own) for split, own in pairs)
@@ -111,7 +118,8 @@ def _stamps(manifest: Manifest) -> list[Stamp]:
 
 def _samples(split: Split, progress: Progress) -> NDArray[np.uint64]:
     def of_chunk(examples: NDArray[np.int64]) -> list[int]:
-        if split.storage == Storage.ARRAY_RECORD:  # Its records are compressed whole.
+        # An ArrayRecord is compressed whole, and in a bucket one request costs less than three.
+        if split.storage == Storage.ARRAY_RECORD or is_in_bucket(split.root):
             contents = (c if isinstance(c, bytes) else b"" for c in reading.read(split, examples))
             return list(map(_sample_of_content, contents))
         starts, lengths = split.offsets[examples], split.lengths[examples]

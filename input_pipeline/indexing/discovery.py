@@ -4,7 +4,6 @@ Names only say which split something is. Its format is told by its content.
 """
 
 import collections
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +25,7 @@ from input_pipeline.formats import (
 from input_pipeline.listing import FileFormat, Format
 from input_pipeline.names import TRAIN, VALIDATION
 from input_pipeline.options import LayoutOptions
+from rn50.buckets.paths import as_path, scandir
 
 TO_PREPARE: tuple[FileFormat, ...] = (arrow, compressed, hickle, recordio)  # Not read in place.
 UNFINISHED = "unfinished"  # The folder that marks an output of `prepare` as half-written,
@@ -85,10 +85,11 @@ def _dataset_at(folder: Path, options: LayoutOptions) -> Places:
         return {TRAIN: Place(tfds, (folder,)), VALIDATION: Place(tfds, (folder,), is_certain=False)}
     if names.holds_images(folder) and not any(names.subfolders(folder)):
         return {}
-    entries = [Path(e.path) for e in names.entries(folder) if not _NOT_THE_DATA.search(e.name)]
+    found_here = [e for e in names.entries(folder) if not _NOT_THE_DATA.search(e.name)]
+    entries = [as_path(e.path) for e in found_here]
     if "incomplete" in folder.name or _lacks_tfds_info(folder, entries):
         return {}
-    if _are_classes([path for path in entries if path.is_dir()]):
+    if _are_classes([as_path(e.path) for e in found_here if e.is_dir()]):
         return {}
     named = {r: [p for p in entries if options.role_of(p.name) == r] for r in (TRAIN, VALIDATION)}
     found: Places = {}
@@ -176,7 +177,7 @@ def _split_at(path: Path) -> Place | None:
         return Place(caffe, (path / "data.mdb",))
     if names.holds_images(path, CLASS_DEPTH):
         return Place(folders, (path,))
-    entries = [Path(entry.path) for entry in names.entries(path) if not entry.is_dir()]
+    entries = [as_path(entry.path) for entry in names.entries(path) if not entry.is_dir()]
     if _lacks_tfds_info(path, entries):
         return None
     files = [file for file in entries if not _NOT_THE_DATA.search(file.name)]
@@ -257,8 +258,8 @@ def _lacks_tfds_info(folder: Path, entries: Sequence[Path]) -> bool:
 def _nothing_usable(path: Path) -> str:
     if not path.is_dir():
         return f"{path} is not in a format that rn50 reads. {WHAT_TO_GIVE}"
-    inside = [Path(e.path) for f in (path, *names.subfolders(path)) for e in names.peek(f)]
-    inside += [Path(e.path) for f in inside[:20] if f.is_dir() for e in names.peek(f)]
+    inside = [as_path(e.path) for f in (path, *names.subfolders(path)) for e in names.peek(f)]
+    inside += [as_path(e.path) for f in inside[:20] if f.is_dir() for e in names.peek(f)]
     if any("incomplete" in p.name or _TFDS_SHARD.fullmatch(p.name) for p in (path, *inside)):
         return (
             f"{path} holds a half-prepared TFDS dataset, with no {tfds.INFO_FILE} in its place. "
@@ -274,6 +275,6 @@ def _nothing_usable(path: Path) -> str:
             f"{odd} is no HDF5 file from hickle and no RecordIO file from MXNet, or its folder "
             "is named as no split. Give the folder that holds the splits, or copy it again."
         )
-    listed = sorted(os.listdir(path))
+    listed = sorted(entry.name for entry in scandir(path))
     found = ", ".join(listed[:5]) + (", ..." if len(listed) > 5 else "")
     return f"No dataset in {path}, which holds {found or 'nothing'}. {WHAT_TO_GIVE}"

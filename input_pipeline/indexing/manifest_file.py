@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from input_pipeline.manifest import Ambiguity, Manifest, Split, Stamp, Storage
 from input_pipeline.names import TRAIN, VALIDATION
 from input_pipeline.parallel import in_parallel
+from rn50.buckets.paths import as_path
 from rn50.store import Store
 
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -54,7 +55,7 @@ def parsed(content: bytes) -> tuple[Manifest, dict[str, Any], dict[str, NDArray]
             _split(VALIDATION, header, arrays),
             tuple(header["notes"]),
             tuple(map(tuple, header.get("label_sets", ()))),
-            tuple(map(Path, header.get("tables", ()))),
+            tuple(map(as_path, header.get("tables", ()))),
             tuple(Ambiguity(*ambiguity) for ambiguity in header.get("doubts", ())),
         )
     except _DAMAGE:
@@ -93,7 +94,7 @@ def _split(name: str, header: dict[str, Any], arrays: dict[str, NDArray]) -> Spl
         for c in Split.COLUMNS
         if f"{name}.{c}" in arrays or c not in columns
     }
-    return Split(Path(header[name]["root"]), Storage(header[name]["storage"]), **columns)
+    return Split(as_path(header[name]["root"]), Storage(header[name]["storage"]), **columns)
 
 
 @functools.cache

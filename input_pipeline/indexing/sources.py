@@ -27,6 +27,7 @@ from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION, role_of
 from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 from input_pipeline.parallel import Progress, no_progress
+from rn50.buckets.paths import absolute, as_path, scandir
 from rn50.store import with_retries
 
 _TFDS_NAME = re.compile(r"[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.\d+\.\d+)?")  # name/config:version
@@ -105,7 +106,7 @@ class Source:
         given |= {"validation_labels": self.label_file, **self.options._asdict()}
         given["corrections"] = self.corrections
         given["validation_split"] = self.options.validates_on_test and names.TEST
-        if self.options.labels == Path(self.typed[0]).expanduser().absolute():
+        if self.options.labels == _typed(self.typed[0]):
             del given["labels"]
         for key, value in given.items():
             if isinstance(value, Path) and value.is_relative_to(Path.cwd()):
@@ -124,9 +125,9 @@ class Source:
         ]:
             return True
         roots = [p for place in self.places if place.paths[0].is_dir() for p in place.paths]
-        if self.options.labels == Path(os.path.expanduser(self.typed[0])).absolute():
+        if self.options.labels == _typed(self.typed[0]):
             return names.is_image(path.name) and path.resolve().is_relative_to(self.root.resolve())
-        roots += [Path(os.path.expanduser(typed)) for typed in self.typed if typed]
+        roots += [_typed(typed) for typed in self.typed if typed]
         return any(
             root.is_dir() and path.resolve().is_relative_to(root.resolve()) for root in roots
         )
@@ -134,7 +135,7 @@ class Source:
     def _tables_beside(self) -> list[str]:
         beside = (entry for folder in _near(self.train)[1:] for entry in names.peek(folder))
         tables_found = (e.path for e in beside if e.name.lower().endswith(search.SUFFIXES))
-        return sorted(path for path in tables_found if not self.is_output(Path(path)))
+        return sorted(path for path in tables_found if not self.is_output(as_path(path)))
 
     def _scan(self, scan: Scan) -> Manifest:
         places = {VALIDATION: self.validation, TRAIN: self.train}
@@ -314,8 +315,12 @@ def _for_a_table(path: Path, options: LayoutOptions) -> Places:
     return whole if is_loose or lacks_train else places
 
 
+def _typed(typed: str | Path) -> Path:
+    return as_path(os.path.expanduser(typed)).absolute()
+
+
 def _label_file(typed: str | Path | None) -> Path | None:
-    path = Path(os.path.expanduser(typed)).absolute() if typed else None
+    path = _typed(typed) if typed else None
     if path and not path.exists():
         raise DataError(f"The label file {path} does not exist. Correct its path.")
     return path
@@ -399,20 +404,20 @@ def _near(place: Place) -> list[Path]:
 def _may_list(folder: Path) -> bool:
     """`os.access` would also say no for a passing error of the storage."""
     try:
-        os.close(os.open(folder, os.O_RDONLY))
+        with_retries(lambda: next(scandir(folder), None))
     except PermissionError:
         return False
     return True
 
 
 def _resolve(typed: str) -> Path:
-    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    path = absolute(typed)
     if path.exists():
         return path
     if not _TFDS_NAME.fullmatch(typed):
         raise DataError(f"The data path {path} does not exist. {discovery.WHAT_TO_GIVE}")
-    data_dir = Path(os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"))
-    if (folder := data_dir.absolute() / typed.replace(":", "/")).is_dir():
+    data_dir = _typed(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    if (folder := data_dir / typed.replace(":", "/")).is_dir():
         return folder
     if typed.partition(":")[0] == "imagenet2012":
         raise DataError(

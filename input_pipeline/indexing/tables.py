@@ -23,6 +23,7 @@ from input_pipeline.listing import Document, Listing, Scan, Tag
 from input_pipeline.manifest import Split
 from input_pipeline.names import TRAIN, UNUSED, VALIDATION
 from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
+from rn50.buckets.paths import absolute, as_path
 
 SUFFIXES = (*search.SUFFIXES, ".xls", ".ods")  # Of a table that is given as the data's path.
 
@@ -49,10 +50,8 @@ def places_beside(path: Path, options: LayoutOptions) -> Places:
     That may be a whole home folder, so it is left alone if the table's paths all lead out of it.
     """
     start = "\n".join(line for _, line in text.lines_of(Document(path).head(2**16)))
-    files = [os.path.abspath(path.parent / name.strip()) for name in _PATH_OF_IMAGE.findall(start)]
-    if any(map(os.path.exists, files)) and not any(
-        Path(f).is_relative_to(path.parent) for f in files
-    ):
+    files = [absolute(path.parent / name.strip()) for name in _PATH_OF_IMAGE.findall(start)]
+    if not any(f.is_relative_to(path.parent) for f in files) and any(map(os.path.exists, files)):
         return {None: Place(_Nowhere, (path.parent,))}
     with contextlib.suppress(DataError):
         places = discovery.find(path.parent, options)
@@ -230,7 +229,7 @@ def _in_their_homes(labels: Labels, lookup: Anywhere, scan: Scan) -> dict[int, E
 def _without_unlabelled(entries: Mapping[int, Entry], scan: Scan) -> dict[int, Entry]:
     """They go before the classes are numbered, so that `NA` among numbers changes nothing."""
     kept = {n: entry for n, entry in entries.items() if not is_unlabelled(entry.tag, scan)}
-    note_unlabelled(len(entries) - len(kept), len(entries), Path(str(scan.options.labels)), scan)
+    note_unlabelled(len(entries) - len(kept), len(entries), as_path(str(scan.options.labels)), scan)
     return kept
 
 

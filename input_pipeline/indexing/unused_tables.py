@@ -16,6 +16,7 @@ from input_pipeline.listing import Document, Listing, Scan
 from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION
 from input_pipeline.options import LayoutOptions, flag
+from rn50.buckets.paths import as_path
 from rn50.store import with_retries
 
 _TABLES = (*search.SUFFIXES, ".parquet", ".lst", ".list", ".xml")
@@ -197,7 +198,7 @@ def _documents(root: Path, near: Sequence[Path], scan: Scan) -> Iterator[Documen
         entries = [e for e in with_retries(names.peek, folder) if not names.is_image(e.name)]
         files.update(entry.path for entry in entries if entry.is_file())
         for below in (
-            Path(e.path) for e in entries if depth and folder not in near[:1] and e.is_dir()
+            as_path(e.path) for e in entries if depth and folder not in near[:1] and e.is_dir()
         ):
             is_split = names.is_split(below.name) and not _OF_SPLITS.fullmatch(below.name)
             is_wanted = not is_split and (is_ours or _OF_TABLES.search(below.name))
@@ -209,7 +210,7 @@ def _documents(root: Path, near: Sequence[Path], scan: Scan) -> Iterator[Documen
         look_in(scan.stamp(folder) if is_ours else folder, 2, is_ours)
     by_folder = collections.defaultdict(list)
     for file in (file for file in files if file.lower().endswith(_TABLES + _UNREADABLE)):
-        by_folder[os.path.dirname(file)].append(Path(file))
+        by_folder[os.path.dirname(file)].append(as_path(file))
     for paths in by_folder.values():
         are_captions = len(paths) > search.MAX_UNNAMED
         yield from (Document(p) for p in paths if not are_captions or _is_named_as_table(p, paths))

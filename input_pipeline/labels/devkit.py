@@ -57,7 +57,10 @@ def _read(path: Path) -> tuple[bytes, bytes]:
         folder = path / "data" if path.is_dir() else path.parent
         return (folder / TRUTH).read_bytes(), (folder / _META).read_bytes()
     found = {}
-    with tarfile.open(path) as archive:  # Into memory: nothing is extracted.
+    with (
+        path.open("rb") as packed,
+        tarfile.open(fileobj=packed) as archive,
+    ):  # Nothing is extracted.
         for member in archive:
             name = member.name.rpartition("/")[2]
             if name in (TRUTH, _META) and (file := archive.extractfile(member)):

@@ -14,6 +14,7 @@ from pathlib import Path
 from input_pipeline import names
 from input_pipeline.labels import text
 from input_pipeline.options import LayoutOptions
+from rn50.buckets.paths import is_in_bucket
 
 _UPLOAD_PREFIX = re.compile(r"/upload/\d+/[0-9a-f]{8}-")  # Label Studio adds it to a file's name.
 
@@ -133,7 +134,7 @@ class Anywhere(Lookup):
             path = os.path.join(base, name.replace("\\", "/"))
             if found := self._exact.get(os.path.relpath(path, self._root)):
                 return found
-            if os.path.isfile(path):
+            if not is_in_bucket(self._root) and os.path.isfile(path):
                 folder, file = os.path.split(path)
                 own = os.path.relpath(os.path.join(os.path.realpath(folder), file), self._real_root)
                 if own not in self._exact:

@@ -3,7 +3,6 @@
 import collections
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
@@ -13,6 +12,7 @@ from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import MAX_TABLE_BYTES, Document, Listing, Scan, Tag
 from input_pipeline.names import TRAIN, UNUSED, VALIDATION
 from input_pipeline.options import flag
+from rn50.buckets.paths import as_path
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".xlsx")
 MAX_UNNAMED = 20  # More text files of a kind in one folder are captions or notes.
@@ -166,7 +166,7 @@ def merged(tables: dict[str, Labels], images: Sequence[str], scan: Scan) -> dict
 def _near(scan: Scan, inside: Sequence[Document]) -> Iterator[Document]:
     for folder in scan.near:
         paths = [
-            Path(e.path) for e in names.entries(scan.stamp(folder)) if not names.is_image(e.name)
+            as_path(e.path) for e in names.entries(scan.stamp(folder)) if not names.is_image(e.name)
         ]
         texts = [p for p in paths if p.is_file() and may_hold_labels(p.name, p.stat().st_size)]
         kits = [path for path in paths if "devkit" in path.name and devkit.is_devkit(path)]

@@ -16,6 +16,8 @@ from input_pipeline.containers import records
 from input_pipeline.errors import BadImageError, DataError
 from input_pipeline.manifest import MAX_RECORD_BYTES, WHOLE_FILE, Split, Storage
 from rn50 import crashes, store
+from rn50.buckets import requests
+from rn50.buckets.paths import URL_STARTS
 from rn50.errors import StorageError
 from rn50.store import with_retries
 
@@ -88,6 +90,8 @@ def _read_example(split: Split, row: tuple[Any, ...]) -> bytes | BadImageError:
 
 
 def _read_range(path: bytes, offset: int, length: int) -> bytes:
+    if path.startswith(URL_STARTS):
+        return requests.get(os.fsdecode(path), offset, MAX_RECORD_BYTES if length < 0 else length)
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block.
     try:
         if length == WHOLE_FILE:

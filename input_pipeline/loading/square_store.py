@@ -22,6 +22,8 @@ from input_pipeline.errors import DataError, naming_unreadable_files
 from input_pipeline.images.pictures import Pixels
 from input_pipeline.manifest import Split
 from input_pipeline.parallel import Progress, in_parallel, no_progress
+from rn50.buckets import requests
+from rn50.buckets.paths import is_in_bucket
 from rn50.store import with_retries
 
 FORMAT_VERSION = 1
@@ -115,7 +117,7 @@ class Squares:
         rows = self.rows[examples]
         out = np.empty((len(rows), self.side, self.side, 3), np.uint8) if out is None else out
         with naming_unreadable_files(self.folder / PIXELS):
-            with_retries(self._copy, rows, out)
+            with_retries(self._fetch if is_in_bucket(self.folder) else self._copy, rows, out)
         expected = self.table[rows]
         if (wrong := rows[checksums(out) != expected["checksum"]]).size:
             raise _damaged(self.folder / PIXELS, f"has been altered, in square {wrong[0]:,}")
@@ -129,6 +131,12 @@ class Squares:
         examples = np.arange(0, len(self.rows), every)
         parts = np.array_split(examples, math.ceil(self.nbytes / every / _BLOCK_BYTES))
         list(in_parallel(lambda e: len(self.read(e, False)), parts, "Checking squares", progress))
+
+    def _fetch(self, rows: NDArray[np.int64], out: Pixels) -> None:
+        url, size = str(self.folder / PIXELS), self.square_bytes
+        contents = in_parallel(lambda row: requests.get(url, row * size, size), rows.tolist())
+        for square, content in zip(out, contents, strict=True):
+            square.reshape(-1)[: len(content)] = np.frombuffer(content, np.uint8)
 
     def _copy(self, rows: NDArray[np.int64], out: Pixels) -> None:
         """The map lasts only for this call, so that resident memory does not grow to its size."""

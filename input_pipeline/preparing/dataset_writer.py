@@ -266,7 +266,7 @@ def _write_shard(
         _require_unchanged(receipt, fingerprint, output)
         return receipt
     receipt = {"fingerprint": fingerprint, "count": 0, "bad": {}}
-    with Store(output).writing(shard.name, scratch=Store(output / UNFINISHED)) as file:
+    with Store(output, output / UNFINISHED).writing(shard.name) as file:
         for chunk in reading.chunks(shard.examples):
             with reading.to_decode(shard.split, chunk) as contents:
                 for example, content in zip(chunk, contents, strict=True):
@@ -336,7 +336,7 @@ def _write_origins(output: Path, shards: list[_Shard], receipts: list[dict[str, 
         )
     arrays: dict[str, Any] = {role: np.concatenate(parts) for role, parts in rows.items()}
     np.savez(file := io.BytesIO(), format_version=tfds.ORIGINS_VERSION, **arrays)
-    Store(output).write(tfds.ORIGINS_FILE, file.getvalue(), scratch=Store(output / UNFINISHED))
+    Store(output, output / UNFINISHED).write(tfds.ORIGINS_FILE, file.getvalue())
 
 
 def _write_metadata(
@@ -378,5 +378,5 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 
 def _write_json(path: Path, record: dict[str, Any]) -> None:
-    scratch = Store(path.parent if path.parent.name == UNFINISHED else path.parent / UNFINISHED)
-    Store(path.parent).write(path.name, f"{json.dumps(record, indent=2)}\n", scratch=scratch)
+    scratch = path.parent if path.parent.name == UNFINISHED else path.parent / UNFINISHED
+    Store(path.parent, scratch).write(path.name, f"{json.dumps(record, indent=2)}\n")

@@ -54,7 +54,7 @@ def write(
             signature=square_store.signature(split),
             rows=rows,
         )
-        Store(folder).write(TABLE, table.getvalue(), scratch=Store(parts))
+        Store(folder, parts).write(TABLE, table.getvalue())
     shutil.rmtree(parts.parent, ignore_errors=True)
     return Squares.open(folder, split)
 

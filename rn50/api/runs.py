@@ -17,6 +17,7 @@ import numpy as np
 
 import rn50
 from rn50 import config_file
+from rn50.buckets.paths import as_path
 from rn50.config import Config, serialization, settings
 from rn50.errors import InputError, RunError, StoppedError
 from rn50.reporting import history, logger_threads
@@ -48,7 +49,7 @@ def train(config: Config | PathLike, workdir: PathLike, **overrides: Any) -> Pat
             overrides["loggers"] = [logger_threads.Forwarder(pipe, *n) for n in enumerate(loggers)]
         flags = stack.enter_context(_flags_for(config, overrides))
         _run(["train", *flags, f"--workdir={os.fspath(workdir)}"], sys.stdout, pipes)
-    return Path(workdir).expanduser().absolute()
+    return as_path(workdir).expanduser().absolute()
 
 
 def evaluate(
@@ -76,7 +77,7 @@ def evaluate(
 def read_metrics(workdir: PathLike) -> list[dict[str, Any]]:
     """The rows of a run's `metrics.jsonl`, also while it trains. `pandas.DataFrame` takes them."""
 
-    return history.read_history(Path(workdir).expanduser()).rows
+    return history.read_history(as_path(workdir).expanduser()).rows
 
 
 def _stored_name(weights: Weights) -> str:

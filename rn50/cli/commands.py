@@ -23,6 +23,9 @@ def _train(options: Options) -> None:
         "another program's files in the run folder, such as its metrics.jsonl"
     )
     options.add_launch_flags()
+    options.number(
+        "min_processes", "Goes on without lost hosts, while this many processes remain.", least=1
+    )
 
 
 def _data(options: Options) -> None:

@@ -61,7 +61,10 @@ def _start(options: Options, arguments: Sequence[str]) -> None:
         crashes.keep_record(paths.cache_dir("crashes"))
         again = [sys.executable, "-m", "rn50", options.command, *arguments]
         supervisor.supervise(
-            lambda: imported("rn50.cli.worker").work(options), options.launch(), again
+            lambda: imported("rn50.cli.worker").work(options),
+            options.launch(),
+            options.shared_folder(),
+            again,
         )
 
 

@@ -1,5 +1,6 @@
 """The flags that commands share, and the help that lists them."""
 
+import dataclasses
 import difflib
 import os
 import sys
@@ -10,12 +11,14 @@ from pathlib import Path
 from absl import flags
 
 from rn50 import files, paths
+from rn50.buckets.paths import as_path
 from rn50.cluster import launchers
 from rn50.cluster.launchers import Launch
 from rn50.config import Config, settings
 from rn50.errors import InputError
 from rn50.outputs import Output
 
+_LOCAL_FLAGS = ("config", "output", "report", "csv", "list", "picture")
 _DATA_FLAGS = {
     **dict.fromkeys(("labels", "corrections"), "FILE"),
     **dict.fromkeys(("image_column", "label_column", "split_column"), "NAME"),
@@ -81,9 +84,13 @@ class Options:
         self.shown[f"--{name}={shown_as}"] = doc
 
     def path(self, name: str, shown_as: str, doc: str, default: str | None = None) -> None:
-        """Declares a flag that takes a path, and so refuses a URL."""
+        """Declares a flag that takes a path. Only data, weights and runs may be in a bucket."""
+
+        def check() -> None:
+            paths.refuse_url(self.values[name].value or "", f"--{name}=", name not in _LOCAL_FLAGS)
+
         self.text(name, shown_as, doc, default)
-        self._checks.append(lambda: paths.refuse_url(self.values[name].value or "", f"--{name}="))
+        self._checks.append(check)
 
     def output(self, name: str, shown_as: str, doc: str, *suffixes: str) -> None:
         """Declares a flag that names a file to write. By default, it ends as `shown_as` does."""
@@ -153,13 +160,13 @@ class Options:
 
     def add_workdir_flag(self) -> None:
         """Declares `--workdir`, which `run_folder` reads."""
-        self.path("workdir", "DIR", "The run folder. By default, the config's name under runs/.")
+        self.path("workdir", "DIR", "The run folder or bucket. By default, runs/<config's name>.")
 
     def run_folder(self) -> Path:
         """The folder that `--workdir` names, or else `runs/<config name>`."""
         file = Path(os.path.abspath(self.values.config))
         name = f"{file.parent.name}-again" if self._repeats_a_run else file.stem
-        return Path(os.path.expanduser(self.values.workdir or f"runs/{name}"))
+        return as_path(os.path.expanduser(self.values.workdir or f"runs/{name}"))
 
     def add_overwrite_flag(self, what: str = "an output that you have made or edited") -> None:
         """Declares `--overwrite`, which `check_outputs` reads."""
@@ -238,7 +245,7 @@ class Options:
             raise InputError(f"{str(error).rstrip('.')}. --help lists the flags.") from error
         if self._takes_paths:
             for stray in strays:
-                paths.refuse_url(stray)
+                paths.refuse_url(stray, unless_bucket=self.command in ("data", "report"))
             self.paths = strays
         elif strays and not self._needs_config:
             raise InputError(f"Unexpected argument {strays[0]}. --help lists the flags.")
@@ -255,7 +262,20 @@ class Options:
         values = self.values
         if "process_id" not in values:  # Such a command is one process, even under a launcher.
             return Launch()
-        return launchers.detect(values.coordinator_address, values.num_processes, values.process_id)
+        launch = launchers.detect(
+            values.coordinator_address, values.num_processes, values.process_id
+        )
+        least = values.min_processes if "min_processes" in values else None
+        if least and least > launch.count:
+            raise InputError(
+                f"--min_processes={least} is more than this job's {launch.count}. Lower it, or "
+                "start more processes."
+            )
+        return dataclasses.replace(launch, least=least)
+
+    def shared_folder(self) -> Path:
+        """A folder that all of the job's processes see: the run's, or else the cache."""
+        return self.run_folder() if self.command == "train" else paths.cache_dir("jobs")
 
     def _unknown_flag(self, name: str) -> str:
         keys = [entry.key for entry in settings.entries(Config())]

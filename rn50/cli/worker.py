@@ -64,6 +64,6 @@ def _begin(options: Options, bad_settings: list[InputError] | None) -> Config:
     job.timeouts = {key: getattr(config, key) for key in job.timeouts}
     store.retry_seconds = min(store.retry_seconds, config.stall_timeout / 4)
     job.phase("waiting for the other processes")
-    job.barrier("arrived")
+    job.meet()
     job.phase("starting")
     return config

@@ -1,4 +1,4 @@
-"""Which process this is, of how many, and where they meet: from flags, Slurm, mpirun or torchrun.
+"""Which process this is, of how many, and where they meet: from flags or from a launcher.
 
 To add a launcher, write a function such as `from_slurm`, and list it in `_from_launchers`.
 """
@@ -39,11 +39,19 @@ class Launch:
     port: int = 0
     rendezvous_file: Path | None = None
     local_rank: int | None = None  # Orders the processes that share a host's GPUs, if it is given.
+    job: str = ""  # The launcher's name for the job.
+    least: int | None = None  # With so many processes left, it goes on without the others.
+    first_process: int | None = None  # What `process` was, before the job lost any.
+
+    @property
+    def id(self) -> int:
+        """The number that it was started with."""
+        return self.process if self.first_process is None else self.first_process
 
     @property
     def name(self) -> str:
         """This process as messages name it, such as "Process 3 on node2"."""
-        return f"Process {self.process} on {self.host}"
+        return f"Process {self.id} on {self.host}"
 
     def coordinator_host(self) -> str:
         """Process 0's host. Raises `OSError` while process 0 has not yet said where it is."""
@@ -124,7 +132,8 @@ def from_slurm(env: Mapping[str, str]) -> Launch | None:
         host=env.get("SLURMD_NODENAME") or socket.gethostname(),
         launcher="srun",
         coordinator=LOOPBACK if first == nodes else _node_address(first),
-        port=port_for(f"{env.get('SLURM_JOB_ID')}.{step}"),
+        port=port_for(job := f"{env.get('SLURM_JOB_ID')}.{step}"),
+        job=job,
     )
 
 
@@ -139,7 +148,7 @@ def from_open_mpi(env: Mapping[str, str]) -> Launch | None:
         return None
     count = int(env["OMPI_COMM_WORLD_SIZE"])
     port = port_for(job := env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", ""))
-    launch = Launch(int(env["OMPI_COMM_WORLD_RANK"]), count, launcher="mpirun", port=port)
+    launch = Launch(int(env["OMPI_COMM_WORLD_RANK"]), count, launcher="mpirun", port=port, job=job)
     if int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1)) == count:
         return launch
     # Open MPI does not tell a task where rank 0 is, but starts them all in one folder.
@@ -184,12 +193,22 @@ def from_torchrun(env: Mapping[str, str]) -> Launch | None:
         coordinator=coordinator,
         port=port,
         local_rank=number("LOCAL_RANK"),
+        job=env.get("TORCHELASTIC_RUN_ID", ""),
     )
+
+
+def from_skypilot(env: Mapping[str, str]) -> Launch | None:
+    """The launch that SkyPilot's variables describe, with a process on each node."""
+    nodes, rank = env.get("SKYPILOT_NODE_IPS", "").split(), env.get("SKYPILOT_NODE_RANK", "")
+    if len(nodes) < 2 or not rank.isdecimal():
+        return None
+    job = env.get("SKYPILOT_TASK_ID", "")
+    return Launch(int(rank), len(nodes), coordinator=nodes[0], port=port_for(job), job=job)
 
 
 def _from_launchers(env: Mapping[str, str]) -> Launch | None:
     # The first to answer wins. mpirun starts its daemons by srun, so it must come first.
-    launchers = from_open_mpi, from_slurm, from_torchrun
+    launchers = from_open_mpi, from_slurm, from_torchrun, from_skypilot
     found = [launch for launcher in launchers if (launch := launcher(env))]
     # srun may start a torchrun on each node, which starts several processes in turn.
     inner = [f for f in found if f.launcher == _TORCHRUN and f.count > found[0].count]

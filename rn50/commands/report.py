@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rn50 import files, text
+from rn50.buckets.paths import as_path, is_in_bucket
 from rn50.cli.options import Options
 from rn50.outputs import Output
 from rn50.reporting import history, page
@@ -12,9 +13,13 @@ def run(options: Options) -> None:
     """Prints the table, and writes the page."""
     values = options.values
     options.check_outputs()
-    runs = [history.read_history(Path(path).expanduser()) for path in dict.fromkeys(options.paths)]
+    runs = [
+        history.read_history(as_path(path).expanduser()) for path in dict.fromkeys(options.paths)
+    ]
     own_page = runs[0].folder / files.REPORT  # The run itself writes that anew at each start's end.
     is_own = not values.output or Path(values.output).expanduser().resolve() == own_page
+    if is_in_bucket(own_page):
+        own_page, is_own = Path(files.REPORT), False
     output = Output.checked(
         values.output or str(own_page), "report", is_own or values.overwrite, ".html"
     )

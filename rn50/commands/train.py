@@ -67,7 +67,9 @@ def run(options: Options, run: Resolved, code: OwnCode) -> str | None:
         _read_first_batches(run)
         _log.info("Dry run: the config, the data and the run folder are fine. Nothing was written.")
         return None
-    if (state := _train(run, update, variables, folder, code)) == "finished":
+    with folder:
+        state = _train(run, update, variables, folder, code)
+    if state == "finished":
         _suggest_next_steps(options, run.config)
     return state
 
@@ -126,6 +128,7 @@ def _train(
                         final = results.record(run, folder, logits)
                 job.barrier("scored")
             folder.require_own()
+            reporter.end_as("paused" if is_paused else "finished")
     except RunError as error:
         _write_report(folder, error.state, str(error))
         raise
@@ -150,13 +153,18 @@ def _begin(
     """Makes the run's first changes to the folder, once every host is known to see it."""
     job.step = start.step
     job.phase("restoring")
+    losses = job.group.settle_losses(start.step)
+    job.remember()
     folder.share()
     if job.is_leader():
         if start.step:
             _explain_new_schedule(SavedRun.read(folder.named), schedule, start.step)
         software = {"Precision": run.devices.precision, **host.environment()}
-        facts = {"hardware": run.devices.describe(), "environment": software}
+        facts: files.Json = {"hardware": run.devices.describe(), "environment": software}
+        facts |= {"lost": losses} if losses else {}
         folder.record_start(start, run.record, run.dataset.kept, facts | code.keep(folder.held))
+    for loss in losses:
+        _log.info(loss["summary"])
     if start.step:
         _log.info(f"Resuming from step {start.step}.")
 
@@ -258,7 +266,8 @@ def _write_report(folder: RunFolder, state: str, cause: str | None = None) -> No
             from rn50.reporting import page  # noqa: PLC0415 - A stock container has no Matplotlib.
 
             status = {"state": state, "step": job.step, "cause": cause}
-            own = history.read_history(folder.held.path)._replace(status=status)
+            folder.held.flush()
+            own = history.read_history(folder.held.shown)._replace(status=status)
             folder.held.write(files.REPORT, page.render([own]))
 
 

@@ -26,7 +26,7 @@ def locate(data: DataConfig) -> sources.Source | None:
     if data.path == SYNTHETIC:
         return None
     if not os.path.exists(os.path.expanduser(data.path)) and not data.path.startswith(("/", ".")):
-        paths.refuse_url(os.environ.get("TFDS_DATA_DIR", ""), "TFDS_DATA_DIR=")
+        paths.refuse_url(os.environ.get("TFDS_DATA_DIR", ""), "TFDS_DATA_DIR=", unless_bucket=True)
     options = LayoutOptions(*(getattr(data, key) for key in LayoutOptions._fields))
     places = data.path, data.validation_path, data.validation_labels
     return sources.locate(*places, options, lambda path: bool(writer_of(path)), data.corrections)

@@ -229,7 +229,7 @@ class BadImages:
                 raise InputError(
                     f"{len(names):,} of the {self._data[split]:,} {split} images are bad, and "
                     f"data.max_bad_fraction is {self._max_fraction}. "
-                    f"{self._run.path.resolve() / files.BAD_IMAGES} lists them. Replace them or "
+                    f"{self._run.shown / files.BAD_IMAGES} lists them. Replace them or "
                     "raise that limit, then run the same command."
                 )
 
@@ -237,20 +237,20 @@ class BadImages:
 class ProfileWindow:
     """Profiles the steps that `config.profile` names. A run that resumes later does its first."""
 
-    def __init__(self, config: ProfileConfig, run_folder: Path, last_step: int) -> None:
+    def __init__(self, config: ProfileConfig, run: Store, last_step: int) -> None:
         self._first = config.after_step  # None once it has begun.
         self._steps = config.steps
         self._last_step = last_step
         # JAX names a profile after its host, which several processes may share.
         own = "" if job.is_leader() else f"process-{job.launch.process}"
-        self._folder = run_folder / "tensorboard" / own
+        self._run, self._name = run, Path("tensorboard", own)
         self._ends_at: int | None = None
 
     def after(self, step: int, state: Any) -> None:
         """Starts or ends the profile, if either is due after that step."""
         if self._first is not None and self._first <= step < self._last_step:
             jax.block_until_ready(state)
-            jax.profiler.start_trace(self._folder)
+            jax.profiler.start_trace(self._run.path / self._name)
             self._first, self._ends_at = None, min(step + self._steps, self._last_step)
         elif step == self._ends_at:
             jax.block_until_ready(state)
@@ -261,4 +261,4 @@ class ProfileWindow:
         if self._ends_at is not None:
             jax.profiler.stop_trace()
             self._ends_at = None
-            _log.info(f"Wrote a profile in {self._folder.resolve()}.")
+            _log.info(f"Wrote a profile in {self._run.shown / self._name}.")

@@ -106,13 +106,9 @@ class Saver:
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
                 raise diverged(f"The weights are not finite after step {step}.")
             self._wait()
-            stored = self.evaluations.among(self._checkpoints.steps())
-            kept = {found[0] for ema in (False, True) if (found := stored.best(ema))}
-            if (
-                mismatch and not mismatch.is_rounding
-            ):  # The earlier ones were checked, so they stay.
-                kept = set(self._checkpoints.steps())
-            self._writing.append(self._writer.submit(self._write, step, state, kept))
+            # After a mismatch the earlier checkpoints stay, since they were checked.
+            prunes = not mismatch or mismatch.is_rounding
+            self._writing.append(self._writer.submit(self._write, step, state, prunes))
         self._last_step, self._last_time = step, time.monotonic()
         return self._after_mismatch(step, mismatch, packed) if mismatch else packed
 
@@ -124,10 +120,13 @@ class Saver:
             row = self.evaluations.by_step[record.step]
             self._writing.append(self._writer.submit(self._checkpoints.save_evaluation, row))
 
-    def _write(self, step: int, state: TrainState, kept: set[int]) -> None:
+    def _write(self, step: int, state: TrainState, prunes: bool) -> None:
         self._folder.require_own()
         self._checkpoints.save(step, state, self._about)
-        for old in self._checkpoints.steps()[: -self._config.keep]:
+        earlier = [old for old in self._checkpoints.steps() if old < step] * prunes
+        stored = self.evaluations.among(earlier)
+        kept = {found[0] for ema in (False, True) if (found := stored.best(ema))}
+        for old in [*earlier, step][: -self._config.keep]:
             # One whose evaluation has been lost may have been the best.
             is_unscored = self._schedule.evaluates_at(old) and old not in self.evaluations.by_step
             if old not in kept and not is_unscored:

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,13 +77,14 @@ def read_history(folder: Path) -> History:
     run = SavedRun.at(folder)
     with store.naming_errors(InputError, folder):
         parts = run.status(), run.rows(), run.starts(), read_seconds(run.store), run.results()
-    return History(folder.resolve(), run.settings, run.data, *parts)
+    return History(run.store.shown, run.settings, run.data, *parts)
 
 
 def named(histories: Sequence[History]) -> dict[str, History]:
     """The runs, each by the part of its path that tells it apart."""
-    shared = os.path.commonpath([history.folder.parent for history in histories])
-    return {str(history.folder.relative_to(shared)): history for history in histories}
+    levels = zip(*(history.folder.parent.parts for history in histories), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return {"/".join(h.folder.parts[shared:]) if shared else str(h.folder): h for h in histories}
 
 
 def comparable(runs: dict[str, History]) -> list[dict[str, History]]:

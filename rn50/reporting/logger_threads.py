@@ -9,14 +9,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from rn50 import files, seams, store
+from rn50.buckets.paths import as_path
 from rn50.config import settings
 from rn50.errors import RunError
 from rn50.loggers import RunInfo
+from rn50.supervision import job
 
 _log = logging.getLogger(__name__)
 _sending = threading.Lock()
@@ -26,6 +27,7 @@ class Loggers:
     """Hands rows to the loggers. Leaving it closes them, and waits a bounded time for that."""
 
     def __init__(self, loggers: Iterable[seams.Logger], run: RunInfo, first: int = 0) -> None:
+        self.state = "finished"  # For their `end`, unless an error has its own.
         numbered = enumerate(loggers, first)
         self._threads = [_Thread(f"loggers[{n}]", own, run) for n, own in numbered]
 
@@ -39,7 +41,7 @@ class Loggers:
             return
         deadline = time.monotonic() + store.retry_seconds
         for thread in self._threads:
-            thread.rows.put(None)
+            thread.rows.put(error.state if isinstance(error, RunError) else self.state)
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
             if thread.is_alive():
@@ -56,18 +58,21 @@ class Loggers:
 class _Thread(threading.Thread):
     def __init__(self, name: str, logger: seams.Logger, run: RunInfo) -> None:
         super().__init__(name=name, daemon=True)
-        self.rows: queue.SimpleQueue[files.Json | None] = queue.SimpleQueue()
+        self.rows: queue.SimpleQueue[files.Json | str] = queue.SimpleQueue()  # Then the state.
         self.busy_since: float | None = None
         self._logger, self._run_info = logger, run
         self._warned: set[str] = set()
         self.start()
 
     def run(self) -> None:
-        start, close = (getattr(self._logger, name, None) for name in ("start", "close"))
+        start, end, close = (getattr(self._logger, n, None) for n in ("start", "end", "close"))
         if start and not self._call(functools.partial(start, self._run_info)):
             return
-        while (row := self.rows.get()) is not None:
+        self._call(lambda: job.at_exit(self.name, getattr(self._logger, "after_death", None)))
+        while not isinstance(row := self.rows.get(), str):
             self._call(functools.partial(self._logger, row))
+        if end and self._call(functools.partial(end, row)):
+            job.at_exit(self.name, None)
         if close:
             self._call(close)
 
@@ -107,6 +112,10 @@ class Forwarder:
         """Passes a row on."""
         self._send(row=row)
 
+    def end(self, state: str) -> None:
+        """Passes the run's last state on."""
+        self._send(state=state)
+
     def _send(self, **message: object) -> None:
         with _sending, open(self._pipe, "w", closefd=False) as pipe:
             print(json.dumps({"logger": self._number, **message}), file=pipe)
@@ -132,7 +141,10 @@ def _receive(pipe: int, loggers: Sequence[seams.Logger]) -> None:
             number = message["logger"]
             if "row" in message:
                 started[number].send(message["row"])
+            elif "state" in message:
+                started[number].state = message["state"]
             elif number not in started:  # A run starts again after a crash of the decoder.
                 run_id, folder, recorded = message["run"]
-                own = Loggers([loggers[number]], RunInfo(run_id, Path(folder), recorded), number)
+                own = Loggers([loggers[number]], RunInfo(run_id, as_path(folder), recorded), number)
+                own.state = "crashed"  # Unless the run lives to say otherwise.
                 started[number] = stack.enter_context(own)

@@ -147,10 +147,12 @@ def _best_top1(run: History) -> str:
 def _endings(run: History) -> list[str]:
     """How each start ended. It is the next start that records that."""
     endings = []
-    for status in [*(start["previous_status"] for start in run.starts[1:]), run.status]:
-        state = status.get("state", "unknown")
+    for start in [*run.starts[1:], {"previous_status": run.status}]:
+        state = (status := start["previous_status"]).get("state", "unknown")
         if state == "running" and status is not run.status:
             state = "killed, with no time to say why"
+        if losses := start.get("lost"):
+            state, status = "interrupted", {"cause": " ".join(loss["summary"] for loss in losses)}
         endings.append(f"{state}: {status['cause']}" if status.get("cause") else state)
     return endings
 

@@ -126,6 +126,11 @@ class Reporter:
                 "otherwise. Look at them with: rn50 data PATH --picture=batch.png"
             )
 
+    def end_as(self, state: str) -> None:
+        """Gives the state that the loggers are to be told, if no error follows."""
+        if self._loggers:
+            self._loggers.state = state
+
     def _write(self, record: TrainRecord | EvalRecord, text: str) -> None:
         if self._writer:
             self._writer.write(record)

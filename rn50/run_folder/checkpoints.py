@@ -13,6 +13,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -55,12 +56,12 @@ class Checkpoints:
     """The checkpoints of a run folder. One process uses them, with no other taking part."""
 
     def __init__(self, run: Store) -> None:
-        self._run = Store(run.path.absolute())
+        self._run = run
         self._store = self._run / files.CHECKPOINTS
 
     @property
     def _shown(self) -> Path:
-        return self._store.path.resolve()
+        return self._store.shown
 
     def steps(self) -> list[int]:
         """The steps that have a complete checkpoint, in order."""
@@ -76,20 +77,21 @@ class Checkpoints:
             about=ocp.args.JsonSave({**about, "checksum": _checksum(arrays, about)}),
         )
 
-        def write(tries: int = _SAVE_TRIES) -> None:
-            if step in self.steps():  # A try may fail after its last rename.
-                return
+        def write(path: Path, tries: int = _SAVE_TRIES) -> None:
             try:
-                self._write(step, items)
+                shutil.rmtree(path.parent, ignore_errors=True)  # What an earlier try has left.
+                _checkpointer(ocp.StandardCheckpointHandler).save(path.absolute(), items)
             except (OSError, ValueError) as error:
                 if (cause := _system_error(error)) and cause is not error:
                     raise cause from error
                 if cause or tries == 1:
                     raise
-                write(tries - 1)
+                write(path, tries - 1)
 
         try:
-            with_retries(write)
+            self._run.flush()  # So that no checkpoint is stored without its config and its metrics.
+            with self._store.writing_folder(str(step)) as path:
+                with_retries(write, path)
         except (OSError, ValueError) as error:
             raise (StorageError if store.is_transient(error) else RunError)(
                 f"Cannot save step {step} in {self._shown}: {_reason(error)}. Earlier checkpoints "
@@ -138,26 +140,19 @@ class Checkpoints:
 
     def tidy(self, damaged: dict[int, str], resumed_step: int) -> None:
         """Removes partial checkpoints, and moves aside the damaged ones that were passed over."""
-        self._store.create().delete_leftovers("[0-9]*")
+        self._store.create().delete_leftovers()
         for step, reason in damaged.items():
             aside, name = (self._run / "damaged").create(), f"{step}-{time.time_ns()}"
             self._store.move(str(step), aside, name)
             _log.warning(
                 f"Checkpoint {step} is damaged: {reason}. It is now in "
-                f"{aside.path.resolve() / name}, and the run resumes from step {resumed_step}."
+                f"{aside.shown / name}, and the run resumes from step {resumed_step}."
             )
 
     def delete(self, step: int) -> None:
-        """Deletes a checkpoint."""
-        self._store.delete(str(step))
-
-    def _write(self, step: int, items: Any) -> None:
-        try:
-            _checkpointer(_orbax().StandardCheckpointHandler).save(
-                self._store.path / str(step), items
-            )
-        finally:
-            self._store.delete_leftovers(str(step))
+        """Deletes a checkpoint. What cannot be deleted only takes room, until the next start."""
+        with contextlib.suppress(OSError):
+            self._store.delete(str(step))
 
     def _read(self, step: int) -> tuple[Arrays, files.Json]:
         """Only wrong content is damage. An error of the storage raises `OSError`.
@@ -165,12 +160,12 @@ class Checkpoints:
         Orbax's errors do not tell the two apart. So after a failure the files are copied by plain
         reads, and it is the copy that is judged.
         """
-        path = self._store.path / str(step)
-        with contextlib.suppress(_DamagedError):
-            return _restore(path, step, path)
-        with tempfile.TemporaryDirectory() as scratch:
-            _copy(path, copy := Path(scratch, path.name))
-            return _restore(copy, step, path)
+        with self._store.local(str(step)) as path:
+            with contextlib.suppress(_DamagedError):
+                return _restore(path.absolute(), step, path.absolute())
+            with tempfile.TemporaryDirectory() as scratch:
+                _copy(path, copy := Path(scratch, path.name))
+                return _restore(copy, step, path)
 
     def _fit(self, arrays: Arrays, shapes: TrainState, step: int) -> TrainState:
         found = {path: array.shape for path, array in arrays.items()}
@@ -289,4 +284,8 @@ def _system_error(error: BaseException | None) -> OSError | None:
 def _reason(error: Exception) -> str:
     """A line at most, since TensorStore's errors run to a page."""
     cause = _system_error(error)
-    return (cause and cause.strerror) or str(error).partition("\n")[0][:200] or type(error).__name__
+    return (
+        getattr(cause or error, "strerror", None)
+        or str(error).partition("\n")[0][:200]
+        or type(error).__name__
+    )

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import jax
 
 from rn50 import files, store
+from rn50.buckets.paths import is_in_bucket
+from rn50.buckets.stores import store_at
 from rn50.cluster import host
 from rn50.config import Config, settings
 from rn50.errors import InputError, RunError
@@ -43,8 +45,8 @@ class RunFolder(Lease):
     """The folder that `--workdir` names. Only the leader writes in it."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path.absolute())
-        self.path = path.absolute()
+        super().__init__(store_at(path))
+        self.path = self.named.path
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -53,6 +55,9 @@ class RunFolder(Lease):
 
     def require_room(self, config: Config, shapes: TrainState) -> None:
         """Raises `InputError` unless it can be written, with room for such checkpoints."""
+        if is_in_bucket(self.path):
+            self.named.names()  # It has room, and only a write could show more than this does.
+            return
         existing = next(p for p in (self.path, *self.path.parents) if p.is_symlink() or p.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
@@ -136,5 +141,5 @@ class RunFolder(Lease):
                 yield
         except RunError:
             with contextlib.suppress(OSError):
-                self.require_own()
+                self.require_mark()
             raise

@@ -11,6 +11,7 @@ from input_pipeline.indexing import digests, manifest_file
 from input_pipeline.indexing.digests import Digests, Seen
 from input_pipeline.manifest import Manifest, Split
 from rn50 import files
+from rn50.buckets.paths import as_path
 from rn50.store import Store
 
 
@@ -29,7 +30,9 @@ class RunManifest(NamedTuple):
             return None
         manifest, header, arrays = found
         files.check_version(files.MANIFEST, header["format_version"], run.path / files.MANIFEST)
-        return cls(manifest, header["listing"], list(map(Path, header["roots"])), arrays["earlier"])
+        return cls(
+            manifest, header["listing"], list(map(as_path, header["roots"])), arrays["earlier"]
+        )
 
     def write(self, run: Store) -> None:
         """Stores it in that folder."""

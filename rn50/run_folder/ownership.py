@@ -1,14 +1,15 @@
 """Which job a run folder belongs to, and how that job notices when it no longer does."""
 
+import contextlib
 import logging
 import os
 import socket
 import time
 import uuid
-from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from rn50 import files, store
+from rn50.buckets.stores import store_at
 from rn50.errors import InputError, RunError
 from rn50.store import Store
 from rn50.supervision import job
@@ -24,24 +25,52 @@ class Lease:
     """A job's hold on a run folder.
 
     `named` is whatever has the folder's name. Once the folder is taken, `held` is pinned to it, so
-    no write can land in another folder that has been given the name since.
+    no write can land in another folder that has been given the name since. Once it is shared, it is
+    fenced too, so no write can land after another job has taken it.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.named = self.held = Store(path)
+    def __init__(self, named: Store) -> None:
+        self.named = self.held = named
+        self._is_taken = False
         self._lock: IO[bytes] | None = None
         self._mark: files.Json | None = None
+        self._owner = b""  # `owner.json`, as it was when the folder was last found free.
         self._last_job: tuple[files.Json | None, files.Json | None] | None = None
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Waits until all is stored, except after a crash."""
+        with contextlib.closing(self.held):
+            if kind is None:
+                with store.naming_errors(RunError):
+                    self.held.flush()
+            elif issubclass(kind, RunError) and self.held.is_surely_held:
+                with contextlib.suppress(OSError):
+                    self.held.flush()
+
     def take(self) -> None:
-        """Makes and locks the folder, or raises `InputError` if another job has it."""
-        if self.held is self.named:
-            self.held = self.named.create().pinned()
+        """Makes and locks the folder, or raises `InputError` if another job has it.
+
+        The survivors of a job take it at once from their lost leader, which may only be frozen.
+        """
+        if self._mark:
+            return
+        if not self._is_taken:
+            self.held, self._is_taken = self.named.create().pinned(), True
+            self._owner = self.held.read(files.OWNER)
+            owner = files.parse(self._owner, self.held.path / files.OWNER) or {}
+            if is_successor := job.group.succeeds(owner):
+                self._seize()
+                self.held.break_lock(_LOCK_FILE)
             try:
                 self._lock = self.held.lock(_LOCK_FILE, _LOCK_SECONDS)
             except store.LockedError:
                 raise self._in_use() from None
-        holder = _holder(self.held)
+            if is_successor:
+                return
+        self._owner, holder = self.held.read(files.OWNER), _holder(self.held)
         # NFS and Lustre may lock on each host apart.
         if not self._lock or (holder and not holder.endswith(f" on {socket.gethostname()})")):
             self._require_no_sign_of_life()
@@ -50,10 +79,9 @@ class Lease:
         """Marks the folder as this job's, and checks that every host sees it. All must call it."""
         if job.is_leader():
             self.take()
-            holder = f"process {os.getpid()} on {job.launch.host}"
-            self._mark = {"holder": holder, "token": uuid.uuid4().hex}
-            files.write_json(self.held, files.OWNER, self._mark)
-            self.require_own()
+            if not self._mark:
+                self._seize()
+            self.require_mark()
         mark = job.from_leader("mark", self._mark)
         if not job.is_leader():
             self.held = self._once_marked(mark)
@@ -61,11 +89,15 @@ class Lease:
         job.log_to(self.named.path, mark)
 
     def require_own(self) -> None:
+        """As `require_mark`, but it makes no request while uploads to a bucket succeed."""
+        if not self.held.is_surely_held:
+            self.require_mark()
+
+    def require_mark(self) -> None:
         """In the leader, raises `RunError` if the folder has been moved, deleted or taken."""
         if not self._mark or files.bears(self.named, self._mark):
             return
-        now = self.held.path.resolve()  # Linux adds " (deleted)" to the name of one that is gone.
-        if files.bears(Store(now), self._mark):
+        if files.bears(store_at(now := self.held.shown), self._mark):
             problem = f"was moved to {now}"
             remedy = f"Nothing is lost up to its last checkpoint: resume with --workdir={now}"
         elif other := _holder(self.named):
@@ -81,6 +113,17 @@ class Lease:
             f"stopped. {remedy}"
         )
 
+    def _seize(self) -> None:
+        token = uuid.uuid4().hex
+        mark: files.Json = {"holder": f"process {os.getpid()} on {job.launch.host}", "token": token}
+        mark |= {"job": job.group.job, "generation": job.group.generation}
+        content = files.to_json(files.OWNER, mark)
+        try:
+            self.held = self.held.seize(token, files.OWNER, self._owner, content)
+        except store.LockedError:
+            raise self._in_use() from None
+        self._mark = mark
+
     def _require_no_sign_of_life(self) -> None:
         """Stands in for a lock. Once the last job's files are known, any others mean a new job."""
 
@@ -89,7 +132,7 @@ class Lease:
 
         deadline, is_first_look = time.monotonic(), not self._last_job
         self._last_job = known = self._last_job or signs()
-        if is_first_look and known[0] and _is_running(known[1]):
+        if is_first_look and known[0] and _is_running(*known):
             _log.info(f"Waiting to see whether the last job in {self.named.path} still runs.")
             deadline += _SILENCE_SECONDS
         while signs() == known:
@@ -97,7 +140,7 @@ class Lease:
                 return
             time.sleep(0.5)
         owner, status = self._last_job = signs()
-        has_just_ended = is_first_look and owner == known[0] and not _is_running(status)
+        has_just_ended = is_first_look and owner == known[0] and not _is_running(owner, status)
         if not has_just_ended:
             raise self._in_use()
 
@@ -107,7 +150,7 @@ class Lease:
             self.named.refresh()
             try:
                 if files.bears(self.named, mark) and files.bears(held := self.named.pinned(), mark):
-                    return held
+                    return held.fenced(mark["token"])
             except OSError as error:
                 if store.is_transient(error):
                     raise
@@ -124,8 +167,10 @@ class Lease:
         )
 
 
-def _is_running(status: files.Json | None) -> bool:
-    return bool((status or {}).get("state", "running") == "running")
+def _is_running(owner: files.Json | None, status: files.Json | None) -> bool:
+    """A new owner is running before it has said so."""
+    token, said = (owner or {}).get("token"), status or {}
+    return bool(said.get("state", "running") == "running" or said.get("token", token) != token)
 
 
 def _holder(run: Store) -> str:

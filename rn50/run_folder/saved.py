@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from rn50 import files, store
+from rn50.buckets.stores import store_at
 from rn50.config import Config, migration, settings
 from rn50.errors import InputError
 from rn50.store import Store
@@ -45,7 +46,7 @@ class SavedRun:
     def at(cls, folder: Path) -> Self:
         """As `read`, for a folder that must hold a run. Any other raises `InputError`."""
         with store.naming_errors(InputError, folder):
-            run = cls.read(Store(folder))
+            run = cls.read(store_at(folder))
         if not (run.settings and run.data):
             raise InputError(
                 f"{folder.absolute()} is not a run folder: it has no {files.CONFIG} of rn50's. "

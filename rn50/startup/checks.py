@@ -4,12 +4,9 @@ import math
 import os
 import resource
 import shutil
-import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from rn50.cluster import host, nvml
 from rn50.config import Config
@@ -24,7 +21,6 @@ _SYS = Path("/sys")
 _SHARED_MEMORY = Path("/dev/shm")
 _ENOUGH_SHARED_MEMORY = 2**30
 _ENOUGH_LOCKED_MEMORY = 2**30
-_VIRTUAL_INTERFACES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun")
 
 
 class Finding(NamedTuple):
@@ -73,7 +69,7 @@ def of_host(config: Config, devices: Devices) -> Iterator[Finding]:
     yield Finding("host memory", f"{host.read_memory()} in use.")
     yield _shared_memory(matters=uses_nccl)
     yield _locked_memory(matters=uses_infiniband)
-    yield _interfaces(config.network.interface, nccl.get("NCCL_SOCKET_IFNAME"), between_hosts)
+    yield _interfaces(config.network.interface, nccl.get("NCCL_SOCKET_IFNAME"))
     yield _infiniband(adapters, config.network.ib_adapter)
     gpus = nvml.inspect() if on_gpu else []
     own = [gpu for position, gpu in enumerate(gpus) if position in devices.positions]
@@ -110,27 +106,14 @@ def _locked_memory(matters: bool) -> Finding:
     return Finding("locked memory", f"Locked memory is {shown}.", remedy if low else None)
 
 
-def _interfaces(configured: str | None, wanted: str | None, between_hosts: bool) -> Finding:
-    states = psutil.net_if_stats()
-    up = [
-        name
-        for name, addresses in psutil.net_if_addrs().items()
-        if name in states
-        and states[name].isup
-        and any(address.family in (socket.AF_INET, socket.AF_INET6) for address in addresses)
-    ]
+def _interfaces(configured: str | None, wanted: str | None) -> Finding:
+    up = transport.interfaces()
     found = f"The interfaces that are up are {', '.join(up) or 'none'}."
-    remedy = "Set network.interface to the one that joins the hosts."
     if wanted and not any(_matches(name, wanted) for name in up):
         from_config = wanted == f"={configured}"
         asked = f"network.interface={configured}" if from_config else f"NCCL_SOCKET_IFNAME={wanted}"
         remedy = "Name the one that joins the hosts."
         return Finding("interfaces", f"{asked} matches nothing. {found}", remedy, fatal=from_config)
-    if between_hosts and not wanted:
-        # NCCL takes the first ib*, or else the first that is neither docker* nor lo.
-        picked = min(up, key=lambda n: (not n.startswith("ib"), n == "lo", n.startswith("docker")))
-        if picked.startswith(_VIRTUAL_INTERFACES):
-            return Finding("interfaces", f"{found} NCCL would pick the virtual {picked}.", remedy)
     return Finding("interfaces", found)
 
 

@@ -43,6 +43,7 @@ def connect(
         extra, trial = transport.settle(
             lambda extra: try_in_child(devices, gradient_size, extra, network.check_timeout),
             network.strict,
+            devices.hides_peers,
         )
         os.environ.update(extra)
 

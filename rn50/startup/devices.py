@@ -27,6 +27,7 @@ class Devices:
     tasks_on_host: int = 1
     cores: int = 1  # This process's share of its machine's.
     processes: int = 1
+    hides_peers: bool = False  # Whether the tasks on some host see different GPUs.
 
     @property
     def count(self) -> int:
@@ -45,7 +46,9 @@ class Devices:
 
     def describe(self) -> str:
         """The whole job's hardware in words, such as "2 hosts x 8 devices (H100)"."""
-        each = self.total // self.hosts
+        each, rest = divmod(self.total, self.hosts)
+        if rest:  # It has lost some of a host's tasks.
+            return f"{self.total} devices ({self.kind}) on {self.hosts} hosts"
         tasks = f" in {self.processes} processes" if self.processes > self.hosts else ""
         return (
             f"{self.hosts} host{'s' * (self.hosts > 1)} x {each} device{'s' * (each > 1)} "
@@ -86,17 +89,29 @@ def choose(config: Config) -> Devices:
     if config.platform == "gpu" or any(task.gpus for task in tasks):
         sharers = sorted((gathered[n][1] or 0, n) for n, task in enumerate(tasks) if task == me)
         rank = [process for _, process in sharers].index(job.launch.process)
-        positions = _share_gpus(config.devices, me, neighbours, rank)
+        positions = job.group.positions or _share_gpus(config.devices, me, neighbours, rank)
         _require_usable([gpus[position] for position in positions])
         platform, kind = "gpu", gpus[positions[0]].name
         best = cuda.best_precision(min(task.generation for task in tasks))
     else:
-        positions = range(_per_task(config.devices or len(neighbours), len(neighbours)))
+        positions = job.group.positions or range(
+            _per_task(config.devices or len(neighbours), len(neighbours))
+        )
         platform, kind, best = "cpu", "CPU", "float32"
     precision = best if config.precision == "auto" else config.precision
     cores = host.share_of_cores(mask, [own for *_, name, own in gathered if name == launch.host])
+    job.remember(positions=list(positions))  # A survivor keeps its own, whichever tasks are lost.
+    hides_peers = len({(task.host, task.view) for task in tasks}) > hosts
     return Devices(
-        platform, tuple(positions), kind, precision, hosts, len(neighbours), cores, launch.count
+        platform,
+        tuple(positions),
+        kind,
+        precision,
+        hosts,
+        len(neighbours),
+        cores,
+        launch.count,
+        hides_peers,
     )
 
 

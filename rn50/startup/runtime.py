@@ -1,6 +1,7 @@
 """Starts JAX on the chosen devices, joined to the other processes and with its compile cache."""
 
 import contextlib
+import functools
 import logging
 import os
 import platform
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+from jax._src import distributed, xla_bridge
+from jaxlib import _jax
 
 from rn50 import paths
 from rn50.cluster.launchers import join_address
@@ -29,6 +32,7 @@ class Coordinator(NamedTuple):
     bind_address: str | None
     process: int
     processes: int
+    own_address: str  # By which the others reach this process.
 
 
 def find_coordinator() -> Coordinator | None:
@@ -47,7 +51,8 @@ def find_coordinator() -> Coordinator | None:
         bind_address = join_address(host, port)
     port = job.from_leader("coordinator's port", port)
     address = join_address(job.launch.coordinator_host(), port)
-    return Coordinator(address, bind_address, job.launch.process, job.launch.count)
+    own = job.group.peers[job.launch.process].address
+    return Coordinator(address, bind_address, job.launch.process, job.launch.count, own)
 
 
 def start(
@@ -124,6 +129,15 @@ def _join(coordinator: Coordinator, devices: Devices) -> None:
         initialization_timeout=environment.NEVER,
         heartbeat_timeout_seconds=environment.NEVER,
     )
+    # GPU jobs start the CPU back end too. It would give a slow host 2 and 5 minutes.
+    for topology in ("local", "global"):
+        jax.config.update(
+            f"jax_cpu_get_{topology}_topology_timeout_minutes", environment.NEVER // 60
+        )
+    # Gloo would take the address of the host's name, which may be loopback or lead nowhere.
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, coordinator.own_address)
+    make_client = functools.partial(xla_bridge.make_cpu_client, gloo)
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
 def _use_compile_cache(platform_name: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from rn50 import text
 from rn50.config import NetworkConfig
@@ -25,7 +28,12 @@ _FALLBACKS = (
     {"NCCL_SHM_DISABLE": "1"},  # Shared memory.
     {"NCCL_IB_DISABLE": "1"},  # InfiniBand and RoCE.
 )
-
+_HIDDEN = (
+    "The tasks on a host cannot see each other's GPUs, which breaks peer-to-peer. Slurm's "
+    "--gpus-per-task and --gpu-bind do that."
+)
+_SHOW_THEM = "ask for --gres=gpu:N instead, or add --gpu-bind=none"
+_VIRTUAL_INTERFACES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun")
 
 # A Python exception, or a fatal line of XLA's log.
 _ERROR_LINE = re.compile(r"^(?:[\w.]+(?:Error|Exception)\b.*|F\d{4} .*|.* F \S+:\d+\] .*)", re.M)
@@ -60,9 +68,10 @@ def users_settings(env: Mapping[str, str] = os.environ) -> Environment:
 
 def configured(network: NetworkConfig) -> Environment:
     """The config's `network` section as NCCL variables, less those that are already set."""
+    interface = network.interface or _better_interface()
     wanted = {
         # A leading "=" asks for that exact name. Without it, mlx5_1 would match mlx5_10.
-        "NCCL_SOCKET_IFNAME": network.interface and f"={network.interface}",
+        "NCCL_SOCKET_IFNAME": interface and f"={interface}",
         "NCCL_IB_HCA": network.ib_adapter and f"={network.ib_adapter}",
         "NCCL_IB_DISABLE": "1" if network.tcp else None,
         "NCCL_NET": "Socket" if network.tcp else None,  # Or a plug-in could still take over.
@@ -70,13 +79,25 @@ def configured(network: NetworkConfig) -> Environment:
     return {key: value for key, value in wanted.items() if value and key not in os.environ}
 
 
+def interfaces() -> dict[str, list[str]]:
+    """The addresses of each interface that is up and has any."""
+    states, families = psutil.net_if_stats(), (socket.AF_INET, socket.AF_INET6)
+    found = {
+        name: [own.address for own in addresses if own.family in families]
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    return {
+        name: own for name, own in found.items() if own and name in states and states[name].isup
+    }
+
+
 def settle(
-    attempt: Callable[[Environment], AllReduce], strict: bool
+    attempt: Callable[[Environment], AllReduce], strict: bool, hides_peers: bool = False
 ) -> tuple[Environment, AllReduce]:
     """Finds NCCL variables under which `attempt` passes in every process, trying each fallback.
 
     Returns them with the trial that passed. Raises `InputError` if none works, or if only a costly
-    one does.
+    one does. With `hides_peers`, each task sees only its own GPUs.
     """
 
     def attempt_everywhere(extra: Environment) -> AllReduce:
@@ -112,16 +133,22 @@ def settle(
         if extra != fallback and not attempt_everywhere(fallback).problem:
             extra = fallback
         finding = f"The all-reduce check {first.problem}, and passed with {_as_text(extra)}."
-        if strict or extra != _FALLBACKS[0]:
+        is_of_peers = extra == _FALLBACKS[0]
+        finding += f" {_HIDDEN}" * (hides_peers and is_of_peers)
+        repair = _SHOW_THEM if hides_peers else "have PCIe ACS and the IOMMU checked"
+        if strict or not is_of_peers:
+            repair = repair if is_of_peers else "repair the interconnect (see rn50 doctor)"
             raise InputError(
-                f"{finding} That is slower, so it is your choice: set it in the environment and "
-                "run again, or repair the interconnect (see rn50 doctor)."
+                f"{finding} That setting is slower, so it is your choice: set it in the "
+                f"environment and run again, or {repair}."
             )
-        advice = "Training uses that setting. For full speed, have PCIe ACS and the IOMMU checked."
+        advice = f"Training uses that setting. For full speed, {repair}."
         return extra, trial._replace(warning=f"{finding} {advice}")
     raise InputError(
         f"The all-reduce check {first.problem}, also with {_as_text(extra) or 'your settings'}. "
         "Run rn50 doctor with NCCL_DEBUG=INFO, and check network.interface and the firewall."
+        + f" {_HIDDEN} Try to {_SHOW_THEM}."
+        * hides_peers
     )
 
 
@@ -146,6 +173,17 @@ def run_killably(command: Sequence[str], extra: Environment, seconds: float) -> 
     if said and (trial.problem or "NCCL_DEBUG" in os.environ):  # No run folder has a log yet.
         print(text.printable(said), file=sys.stderr)
     return trial
+
+
+def _better_interface() -> str | None:
+    """The interface that joins the hosts, if NCCL would pick a virtual one in its place."""
+    if not job.group.peers or "NCCL_SOCKET_IFNAME" in users_settings():
+        return None
+    up, own = interfaces(), job.group.peers[job.launch.process].address
+    # NCCL takes the first ib*, or else the first that is neither docker* nor lo.
+    picked = min(up, key=lambda n: (not n.startswith("ib"), n == "lo", n.startswith("docker")))
+    joining = (name for name in up if own in up[name] and name != "lo")
+    return next(joining, None) if picked.startswith(_VIRTUAL_INTERFACES) else None
 
 
 def _failure(said: str, hung: bool, child: subprocess.Popen[bytes], seconds: float) -> AllReduce:

@@ -5,18 +5,16 @@ followed from it. It runs in process 0's supervisor, and needs neither JAX nor a
 """
 
 import asyncio
-import contextlib
 import dataclasses
-import socket
-from collections.abc import AsyncIterator
 from typing import Any
 
 from rn50.cluster.launchers import Launch, join_address
 from rn50.errors import HOW_TO_RESUME, InputError, StoppedError
-from rn50.store import Store
+from rn50.supervision.group import Group, named
+from rn50.supervision.handshake import Secret
 from rn50.supervision.messages import (
+    ARRIVAL_BEATS,
     BEAT_SECONDS,
-    MAX_MESSAGE_BYTES,
     SILENT_BEATS,
     Channel,
     Heartbeat,
@@ -27,7 +25,6 @@ from rn50.supervision.messages import (
 _SETTLE_SECONDS = 1.0  # For a cause to arrive after its own effects.
 _SUSPECT_BEATS = 5  # A host so long silent is the likely cause of another's crash.
 _STRAGGLER_SECONDS = 5.0  # For late starters to hear why the job is already over.
-_RETRY_SECONDS = 0.2
 
 
 @dataclasses.dataclass
@@ -44,14 +41,15 @@ class _Member:
 class Arbiter:
     """Relays the processes' exchanges, agrees on a step to stop at, and names the first fault."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+    def __init__(self, launch: Launch, group: Group, secret: Secret) -> None:
+        self._launch, self._group, self._secret = launch, group, secret
+        self._beats = 0
         self._members: dict[int, _Member] = {}
         self._gathering: dict[int, tuple[str, Any]] = {}
         self._held: dict[int, int] | None = None  # Each process's safe points, during a vote.
         self._stop_reason: str | None = None
         self._faults: list[tuple[bool, Outcome]] = []
-        self._all_arrived = asyncio.Event()
+        self.all_arrived = asyncio.Event()
         self._troubled = asyncio.Event()
         self._verdict: Outcome | None = None
 
@@ -65,12 +63,12 @@ class Arbiter:
                 return channel.close()  # Not one of ours.
         if refusal := self._refusal(member, count):
             channel.send("verdict", refusal)
-            if not self._all_arrived.is_set():  # A stray process must not end a healthy job.
+            if not self.all_arrived.is_set():  # A stray process must not end a healthy job.
                 self._fault(refusal)
             return None
         self._members[process] = member
         if len(self._members) == count:
-            self._all_arrived.set()
+            self.all_arrived.set()
         async for message in messages:
             self._handle(member, message)
         return self._fault(was_lost(name, process, member.heartbeat, member.memory), died=True)
@@ -87,7 +85,7 @@ class Arbiter:
             await asyncio.sleep(_SETTLE_SECONDS if self._launch.count > 1 else 0)
             self._verdict = self._first_cause()
             await asyncio.wait(
-                [asyncio.create_task(self._all_arrived.wait())], timeout=_STRAGGLER_SECONDS
+                [asyncio.create_task(self.all_arrived.wait())], timeout=_STRAGGLER_SECONDS
             )
         for process in sorted(self._members, reverse=True):  # Process 0 takes the arbiter with it.
             self._members[process].channel.send("verdict", self._verdict)
@@ -106,7 +104,7 @@ class Arbiter:
                 self._fault(Outcome(*outcome), died)
 
     def _refusal(self, member: _Member, count: int) -> Outcome | None:
-        if self._troubled.is_set() and self._all_arrived.is_set():  # It was restarted at once.
+        if self._troubled.is_set() and self.all_arrived.is_set():  # It was restarted at once.
             return Outcome.of(
                 StoppedError(f"The job's last start is still ending. {HOW_TO_RESUME}")
             )
@@ -139,7 +137,7 @@ class Arbiter:
     def _start_vote(self, stop_reason: str | None) -> None:
         """To act at one step, all hold still and say where they are. The furthest one decides."""
         self._stop_reason = self._stop_reason or stop_reason
-        if not self._all_arrived.is_set():
+        if not self.all_arrived.is_set():
             self._stop_at_once()
         elif self._held is None:
             self._held = {}
@@ -160,26 +158,39 @@ class Arbiter:
         self._fault(Outcome.of(StoppedError(cause)))
 
     def _check_members(self) -> None:
+        self._beats += 1
         for member in self._members.values():
             member.channel.silent_beats += 1
-            if member.channel.silent_beats > SILENT_BEATS:
-                self._fault(fell_silent(member.name, member.process), died=True)
+        if silence := self._silence(SILENT_BEATS + 1):
+            self._fault(silence, died=True)
+        if self._group.generation and self._beats > ARRIVAL_BEATS and not self.all_arrived.is_set():
+            absent = {n: p.name for n, p in enumerate(self._group.peers) if n not in self._members}
+            self._fault(did_not_rejoin(named(list(absent.values())), min(absent)), died=True)
         overdue = [member for member in self._members.values() if member.heartbeat.timeout_key]
-        if overdue and not self._all_arrived.is_set():
+        if overdue and not self.all_arrived.is_set():
             self._fault(self._never_arrived(overdue[0].heartbeat))
         elif stuck := [member for member in overdue if member.process not in self._gathering]:
             self._fault(self._stall(stuck[0].heartbeat))
+
+    def _silence(self, beats: int) -> Outcome | None:
+        """If any member has been silent for so long, the outcome that names all who seem to be."""
+        members = sorted(self._members.values(), key=lambda member: -member.channel.silent_beats)
+        if not members or (longest := members[0].channel.silent_beats) < beats:
+            return None
+        names = sorted(m.name for m in members if m.channel.silent_beats >= _SUSPECT_BEATS)
+        return fell_silent(names, members[0].process, min(longest, SILENT_BEATS))
 
     def _never_arrived(self, heartbeat: Heartbeat) -> Outcome:
         launch = self._launch
         missing = [str(process) for process in range(launch.count) if process not in self._members]
         address = join_address(launch.coordinator_host(), launch.port)
+        refused = f" A caller could not prove that it belongs to the job. {self._secret.remedy}"
         return Outcome.of(
             InputError(
                 f"Only {len(self._members)} of {launch.count} processes reached {address} in "
                 f"{heartbeat.idle_seconds} s ({heartbeat.timeout_key}). Missing: process "
                 f"{', '.join(missing[:16])}. Check that each was started with this address, and "
-                "that no firewall is in the way."
+                f"that no firewall is in the way.{refused * bool(self._secret.refusals)}"
             )
         )
 
@@ -209,11 +220,7 @@ class Arbiter:
         _, first = self._faults[0]
         if first.state == "crashed":
             deaths = [outcome for died, outcome in self._faults if died]
-            deaths += [
-                fell_silent(member.name, member.process, member.channel.silent_beats)
-                for member in self._members.values()
-                if member.channel.silent_beats >= _SUSPECT_BEATS
-            ]
+            deaths += filter(None, [self._silence(_SUSPECT_BEATS)])
             # JAX aborts the peers of a killed process, so a kill also outranks an abort.
             return min(deaths, key=lambda outcome: outcome.state == "crashed", default=first)
         if first.state == "failed" and first.culprit is not None:
@@ -235,68 +242,18 @@ def was_lost(name: str, process: int, heartbeat: Heartbeat, memory: str) -> Outc
     return Outcome.interrupted(f"{cause} Its host memory was {memory}.", process)
 
 
-def fell_silent(name: str, process: int, beats: int = SILENT_BEATS) -> Outcome:
-    """The outcome for a process that is still connected, and has not answered for `beats`."""
-    seconds = beats * BEAT_SECONDS
-    cause = f"{name} has not answered for {seconds} s: it is frozen, or its network is down."
+def fell_silent(names: list[str], process: int, beats: int = SILENT_BEATS) -> Outcome:
+    """The outcome for processes that are still connected, and have not answered for `beats`."""
+    has, why = (
+        ("has", "it is frozen, or its") if len(names) == 1 else ("have", "they are frozen, or the")
+    )
+    cause = (
+        f"{named(names)} {has} not answered for {beats * BEAT_SECONDS} s: {why} network is down."
+    )
     return Outcome.interrupted(cause, process)
 
 
-@contextlib.asynccontextmanager
-async def hosting(launch: Launch) -> AsyncIterator[Channel]:
-    """Runs the arbiter, and gives process 0's own channel to it. A job of one opens no port."""
-    arbiter = Arbiter(launch)
-    ours, theirs = [await Channel.over(end) for end in socket.socketpair()]
-    async with contextlib.AsyncExitStack() as stack:
-        if launch.count > 1:
-            stack.callback((await _listen(arbiter, launch)).close)
-        if launch.rendezvous_file:
-            file = launch.rendezvous_file
-            Store(file.parent).write(file.name, launch.coordinator_host())
-            stack.callback(launch.rendezvous_file.unlink, missing_ok=True)
-        for job in (arbiter.serve(theirs), arbiter.judge()):
-            stack.callback(asyncio.create_task(job).cancel)
-        yield ours
-
-
-async def visit(launch: Launch) -> Channel:
-    """Connects to the arbiter. It tries until cancelled, since process 0 may start last."""
-    while True:
-        with contextlib.suppress(OSError):
-            return await Channel.to(launch.coordinator_host(), launch.port)
-        await asyncio.sleep(_RETRY_SECONDS)
-
-
-def unreachable(launch: Launch, seconds: int) -> InputError:
-    """The error for a process that could not reach the arbiter in that many seconds."""
-    if launch.coordinator is None:
-        place = f"the address in {launch.rendezvous_file}"
-        remedy = "Start mpirun in a folder that all hosts share, or give --coordinator_address."
-    else:
-        place = join_address(launch.coordinator, launch.port)
-        remedy = "Check that it was started with this address, and that no firewall is in the way."
-    return InputError(
-        f"{launch.name}, one of {launch.count} processes, could not reach process 0 at {place} "
-        f"in {seconds} s (stall_timeout). {remedy}"
-    )
-
-
-async def _listen(arbiter: Arbiter, launch: Launch) -> asyncio.Server:
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(asyncio.CancelledError):  # asyncio would print it as an error.
-            await arbiter.serve(Channel(reader, writer))
-
-    try:
-        return await asyncio.start_server(
-            serve,
-            launch.listening_host(),
-            launch.port,
-            limit=MAX_MESSAGE_BYTES,
-            backlog=launch.count,
-        )
-    except OSError as error:
-        raise InputError(
-            f"Process 0 cannot listen at {join_address(launch.coordinator_host(), launch.port)}: "
-            f"{error.strerror.rpartition(': ')[2] if error.strerror else error}. Give "
-            "--coordinator_address with this host and a free port, and only one process the id 0."
-        ) from error
+def did_not_rejoin(name: str, process: int) -> Outcome:
+    """The outcome for a process that is lost while the job recovers from another loss."""
+    seconds = ARRIVAL_BEATS * BEAT_SECONDS
+    return Outcome.interrupted(f"{name} did not rejoin the job within {seconds} s.", process)

@@ -8,16 +8,22 @@
 Outside a supervised worker, the job is this process alone, and it has no deadlines.
 """
 
+import base64
 import contextlib
 import dataclasses
+import ipaddress
 import json
+import pickle
 import socket
-from collections.abc import Iterator
+import threading
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from rn50.cluster.launchers import Launch
 from rn50.errors import InputError
+from rn50.supervision.group import Group, Peer
 from rn50.supervision.messages import Mailbox, encode
 
 _T = TypeVar("_T")
@@ -36,11 +42,13 @@ class Link:
     def __init__(self, connection: socket.socket, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         self._connection = connection
+        self._sending = threading.Lock()
         self._replies = connection.makefile("rb")
 
     def tell(self, *message: Any) -> None:
         """Sends a message, whose first part is its kind."""
-        self._connection.sendall(encode(*message))
+        with self._sending:
+            self._connection.sendall(encode(*message))
 
     def ask(self, *message: Any) -> Any:
         """Sends a message, and waits for the answer."""
@@ -49,6 +57,7 @@ class Link:
 
 
 launch = Launch()  # This process's place in the job.
+group = Group()
 link: Link | None = None
 timeouts = {"stall_timeout": 300.0, "compile_timeout": 1800.0}
 step: int | None = None  # The steps that have finished, for messages and the run's status.
@@ -83,6 +92,38 @@ def request(stop_reason: str | None = None) -> None:
         link.ask("stop", stop_reason)  # It returns once all have agreed on the safe point.
     elif link:
         link.tell("request", None)
+
+
+def meet() -> None:
+    """Waits for the other processes, and checks that they can reach each other."""
+    barrier("arrived")
+    if not link or launch.count == 1:
+        return
+    if not group.peers:
+        addresses = gather("addresses", link.ask("address")[0])
+        own = addresses[launch.process]
+        own = addresses[0] if ipaddress.ip_address(own).is_loopback else own  # On process 0's host.
+        peer = Peer(launch.id, launch.name, own, link.ask("listen", own)[0])
+        peers = gather("peers", peer)
+        remember(job=from_leader("job", uuid.uuid4().hex), peers=peers)
+    phase("checking the network", compiling=True)  # The check has its own deadline.
+    link.ask("check")
+
+
+def remember(**fields: Any) -> None:
+    """Changes those fields of `group`. The supervisor hands it on to any later worker."""
+    group.update(vars(group) | fields)
+    if link:
+        link.tell("group", vars(group))
+
+
+def at_exit(name: str, action: Callable[[str], object] | None) -> None:
+    """Has the supervisor call `action` with the job's last state, unless None takes it back.
+
+    It is pickled, and runs in a process of its own after this one has gone.
+    """
+    if link:
+        link.tell("last word", name, action and base64.b64encode(pickle.dumps(action)).decode())
 
 
 def is_leader() -> bool:

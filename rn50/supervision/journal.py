@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from rn50 import files, text
+from rn50.buckets.stores import store_at
 from rn50.cluster.launchers import Launch
 from rn50.store import Store
+from rn50.supervision.group import Group
 from rn50.supervision.messages import Heartbeat, Outcome
 
 _STATUS_EVERY_BEATS = 5
@@ -22,12 +24,12 @@ class Journal:
     Threads do the writing, so that a dead disk or pipe cannot hang the supervisor.
     """
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, group: Group) -> None:
         self.heartbeat = Heartbeat()
-        self._process = launch.process
-        self._log = f"{files.LOGS}/process-{launch.process}.log"
+        self._process, self._group = launch.process, group
+        self._log = f"{files.LOGS}/process-{launch.id}.log"
         self._folder: Path | None = None
-        self._held: Store | None = None  # The folder, pinned. Only the writing thread uses it.
+        self._held: Store | None = None  # The folder, fenced. Only the writing thread uses it.
         self._mark: files.Json = {}
         self._tail = b""
         self._beats = 0
@@ -41,10 +43,10 @@ class Journal:
         """
 
         def pin() -> None:
-            held = Store(folder).pinned()
+            held = store_at(folder).pinned()
             if files.bears(held, mark):
-                self._held = held
-                (held / files.LOGS).create()
+                self._held = held.fenced(mark["token"])
+                (self._held / files.LOGS).create()
 
         self._folder, self._mark = folder, mark
         self._writer.submit(pin)
@@ -68,25 +70,35 @@ class Journal:
         line = f"{text.printable(message)}\n".encode()
         self._speaker.submit(os.write, 2, line)  # It fails if the terminal has gone.
 
+    def note(self, message: str) -> None:
+        """Prints a line, and adds it to the log."""
+        self.say(message)
+        self.write(os.fsencode(f"{_now()} {message}\n"))
+
     def close(self, outcome: Outcome) -> None:
         """Prints and records how the job ended, and waits a bounded time for the writes."""
         if outcome.state in ("crashed", "interrupted"):
             self._point_to_details(outcome)
         if outcome.cause:
-            self.say(outcome.cause)
-            self.write(os.fsencode(f"{_now()} {outcome.cause}\n"))
+            self.note(outcome.cause)
         # Process 0 may be gone, and then process 1 speaks for the job.
         if self._process == 0 or (self._process == 1 and outcome.culprit == 0):
             self._write_status(outcome)
         if self._process == 0 and outcome.state == "failed":
             self._later(self._remove_partial_checkpoints)
+        self.drain()
+
+    def drain(self) -> None:
+        """Waits a bounded time for the writes. None may follow."""
+        self._later(lambda held: held.flush())
+        self._later(lambda held: held.close())
         last = [thread.submit(lambda: None) for thread in (self._writer, self._speaker)]
         wait(last, _LAST_WRITE_SECONDS)
 
     def _remove_partial_checkpoints(self, held: Store) -> None:
         """When one write of a save fails, the others go on, for as long as the worker lives."""
         if files.bears(held, self._mark):
-            (held / files.CHECKPOINTS).delete_leftovers("[0-9]*")
+            (held / files.CHECKPOINTS).delete_leftovers()
 
     def _point_to_details(self, outcome: Outcome) -> None:
         if outcome.culprit not in (None, self._process):
@@ -100,14 +112,17 @@ class Journal:
             self.say(f"The stacks are in {self._folder / self._log}.")
 
     def _write_status(self, outcome: Outcome | None) -> None:
+        culprit, peers = outcome.culprit if outcome else None, self._group.peers
         status = {
             "state": outcome.state if outcome else "running",
             "step": self.heartbeat.step or 0,
             "phase": self.heartbeat.phase,
             "cause": outcome and outcome.cause,
-            "culprit": outcome and outcome.culprit,
+            "culprit": peers[culprit].id if peers and culprit is not None else culprit,
             "exit_code": outcome and outcome.exit_code,
             "updated": _now(),
+            "lost": self._group.losses,
+            "token": self._mark.get("token"),
         }
 
         def write(held: Store) -> None:

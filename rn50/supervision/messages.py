@@ -11,12 +11,14 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Self
 
+from rn50.cluster.launchers import LOOPBACK
 from rn50.errors import HOW_TO_RESUME, RunError, StoppedError
 
 MAX_MESSAGE_BYTES = 2**26
 # Time is counted in beats and never read from a clock, so a suspended job wakes up unharmed.
 BEAT_SECONDS = 1
 SILENT_BEATS = 30  # After which a process counts as lost.
+ARRIVAL_BEATS = 20  # For the survivors of a loss to meet again.
 _PASSES = 64
 _UNREAD_BYTES = 2**12  # Half of the smallest pipe that Linux makes.
 _ALL = 2**16  # What a pipe holds.
@@ -44,6 +46,11 @@ class Outcome(NamedTuple):
     def crashed(cls, cause: str, culprit: int) -> Self:
         """The outcome of a fault that rn50 has no name for."""
         return cls("crashed", RunError.exit_code, cause, culprit)
+
+    @property
+    def reason(self) -> str:
+        """Its cause, without the advice to resume."""
+        return (self.cause or "").removesuffix(HOW_TO_RESUME).strip()
 
     def exit_code_for(self, process: int) -> int:
         """That process's exit code. Only the one that crashed exits as a crash."""
@@ -80,16 +87,13 @@ class Channel:
         self._reader = reader
         self._writer = writer
         self.silent_beats = 0  # Its owner counts them, and any message resets them.
+        own = writer.get_extra_info("sockname")
+        self.address: str = own[0] if own else LOOPBACK  # This end's.
 
     @classmethod
     async def over(cls, connection: socket.socket) -> Self:
         """A channel on a socket that is already connected."""
         return cls(*await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES))
-
-    @classmethod
-    async def to(cls, host: str, port: int) -> Self:
-        """Connects to that host and port. Raises `OSError` if nobody listens there."""
-        return cls(*await asyncio.open_connection(host, port, limit=MAX_MESSAGE_BYTES))
 
     def send(self, *message: Any) -> None:
         """Sends a message, whose first part is its kind."""

@@ -5,56 +5,109 @@ work runs in a child, and this process never imports JAX.
 """
 
 import asyncio
+import base64
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rn50 import crashes
+from rn50.buckets.paths import as_path
+from rn50.buckets.stores import store_at
 from rn50.cluster import host
 from rn50.cluster.launchers import Launch
-from rn50.errors import HOW_TO_RESUME, RunError, StoppedError
-from rn50.supervision import arbiter
-from rn50.supervision.arbiter import fell_silent, was_lost
+from rn50.errors import HOW_TO_RESUME, InputError, RunError, StoppedError
+from rn50.supervision import meeting, regrouping
+from rn50.supervision.arbiter import did_not_rejoin, fell_silent, was_lost
+from rn50.supervision.group import Group, in_a_sentence
+from rn50.supervision.handshake import Secret
 from rn50.supervision.journal import Journal
-from rn50.supervision.messages import BEAT_SECONDS, SILENT_BEATS, Channel, Heartbeat, Outcome
+from rn50.supervision.links import Links
+from rn50.supervision.messages import (
+    ARRIVAL_BEATS,
+    BEAT_SECONDS,
+    SILENT_BEATS,
+    Channel,
+    Heartbeat,
+    Outcome,
+)
 from rn50.supervision.worker import STOP_SIGNALS, Work, Worker
+from rn50.text import count_of
 
 _START_TIMEOUT = ("stall_timeout", 300.0)  # Until the worker has read the config.
 _UNREACHED_SECONDS = 5.0  # How long news waits for an arbiter that has not been reached.
+_IDLE_BEATS = 5  # A worker that has made no progress for so long may be waiting on a broken link.
+_LAST_WORD = "import pickle, sys; pickle.load(sys.stdin.buffer)(sys.argv[1])"
+_LAST_WORD_SECONDS = 15
 
 
-def supervise(work: Work, launch: Launch, again: Sequence[str] = ()) -> NoReturn:
-    """Runs `work` in a child, and exits as the whole job has ended.
+def supervise(work: Work, launch: Launch, shared: Path, again: Sequence[str]) -> NoReturn:
+    """Runs `work` in a child, and exits as the whole job has ended. All see the `shared` folder.
 
-    After an image has crashed the decoder, a job of one process starts the command `again`.
+    The survivors of a lost host start the command `again`. So does a job of one process, after an
+    image has crashed the decoder.
     """
-    worker = Worker(work, launch)
-    journal = Journal(launch)
-    loop = asyncio.new_event_loop()
-    outcome = loop.run_until_complete(_Supervisor(worker, journal, launch).run())
+    launch, group = regrouping.inherited(launch)
+    worker = Worker(work, launch, group)
+    journal, secret = Journal(launch, group), Secret(store_at(shared), launch.job)
+    supervisor, loop = _Supervisor(worker, journal, launch, group, secret), asyncio.new_event_loop()
+    outcome = loop.run_until_complete(supervisor.run())
+
+    def start_again(place: Launch, why: str) -> NoReturn:
+        journal.note(why)
+        journal.drain()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The next program handles them.
+        handed_on = regrouping.handed_on(place, group, secret.value)
+        os.execve(again[0], list(again), _environment() | handed_on)
+
+    try:
+        if place := loop.run_until_complete(supervisor.regroup(outcome)):
+            start_again(
+                place,
+                f"{group.losses[-1]['cause']} Going on with {count_of(place.count, 'process')}.",
+            )
+    except regrouping.LeftOutError:
+        journal.say(f"The job has gone on without {in_a_sentence(launch.name)}, which now ends.")
+        journal.drain()
+        os._exit(StoppedError.exit_code)
+
     is_own_crash = outcome.state == "crashed" and outcome.culprit == launch.process
     image, is_skipped = (is_own_crash and crashes.find_culprit()) or ("", False)
-    restarts = is_skipped and launch.count == 1 and bool(again)
     if is_skipped:
         cause = f"{image} has crashed the decoder, and is skipped from now on."
         outcome = Outcome.interrupted(cause, launch.process)
-        outcome = outcome._replace(cause=f"{cause} Starting again.") if restarts else outcome
     elif image:
         outcome = outcome._replace(cause=f"{image} crashes the decoder. Remove or replace it.")
+    if is_skipped and launch.count == 1:
+        journal.close(outcome._replace(cause=f"{cause} Starting again."))
+        os.execve(again[0], list(again), _environment() | regrouping.handed_on(launch, group, None))
     journal.close(outcome)
-    if restarts:
-        os.execve(again[0], list(again), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+    for action in filter(None, supervisor.last_words.values()):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(
+                [sys.executable, "-P", "-c", _LAST_WORD, outcome.state],
+                input=base64.b64decode(action),
+                capture_output=True,
+                timeout=_LAST_WORD_SECONDS,
+                env=_environment(),
+            )
     os._exit(outcome.exit_code_for(launch.process))  # A thread may be stuck on a file system.
 
 
 class _Supervisor:
     """Follows one worker and the arbiter, until there is a verdict on the job."""
 
-    def __init__(self, worker: Worker, journal: Journal, launch: Launch) -> None:
+    def __init__(
+        self, worker: Worker, journal: Journal, launch: Launch, group: Group, secret: Secret
+    ) -> None:
+        self.last_words: dict[str, str | None] = {}  # See `job.at_exit`.
+        self._group, self._secret, self._links = group, secret, Links(launch, group, secret)
+        self._is_stopping = asyncio.Event()
+        self._beats = 0
         self._worker = worker
         self._journal = journal
         self._launch = launch
@@ -81,7 +134,10 @@ class _Supervisor:
                 loop.add_signal_handler(number, self._on_signal, number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-        jobs = self._follow_arbiter(), self._follow_worker(), self._beat()
+        if self._group.peers[1:]:
+            await self._links.open(*self._group.peers[self._launch.process][2:])
+
+        jobs = self._follow_arbiter(), self._follow_worker(), self._beat(), self._watch_links()
         for task in (tasks := [asyncio.create_task(job) for job in jobs]):
             task.add_done_callback(self._on_task_done)
         outcome = await self._verdict
@@ -93,13 +149,25 @@ class _Supervisor:
         await asyncio.wait(tasks)
         return outcome
 
+    async def regroup(self, outcome: Outcome) -> Launch | None:
+        """As `regrouping.regroup`, if the job may go on and nobody asks it to stop."""
+        if self._is_stopping.is_set() or not regrouping.may_go_on(
+            outcome, self._launch, self._group
+        ):
+            return None
+        job = self._launch, self._group, self._links, self._secret.folder
+        agreeing = asyncio.create_task(regrouping.regroup(outcome, self._heartbeat, *job))
+        stopping = asyncio.create_task(self._is_stopping.wait())
+        await asyncio.wait([agreeing, stopping], return_when=asyncio.FIRST_COMPLETED)
+        return agreeing.result() if agreeing.done() else None
+
     async def _follow_arbiter(self) -> None:
-        leaders_memory = "unknown"
+        leaders_memory, job = "unknown", (self._launch, self._group, self._secret)
         async with contextlib.AsyncExitStack() as stack:
             if self._launch.process == 0:
-                self._arbiter = await stack.enter_async_context(arbiter.hosting(self._launch))
+                self._arbiter = await stack.enter_async_context(meeting.hosting(*job))
             else:
-                self._arbiter = await arbiter.visit(self._launch)
+                self._arbiter = await meeting.visit(*job)
             for waiting in self._outbox:
                 self._arbiter.send(*waiting)
             async for message in self._arbiter.messages():
@@ -119,6 +187,7 @@ class _Supervisor:
                         self._may_go.set()
                         if stop_reason:
                             self._stop_agreed.set()
+                            self._is_stopping.set()
                     case ["verdict", outcome]:
                         self._decide(Outcome(*outcome))
         self._decide(was_lost(self._leader_name(), 0, self._heartbeat, leaders_memory))
@@ -143,7 +212,22 @@ class _Supervisor:
                     await self._stop_agreed.wait()
                     self._child.send()
                 case ["journal", folder, mark]:
-                    self._journal.open(Path(folder), mark)
+                    self._journal.open(as_path(folder), mark)
+                case ["address"] if self._arbiter:
+                    self._child.send(self._arbiter.address)
+                case ["listen", address]:
+                    self._child.send(await self._links.open(address))
+                case ["group", fields]:
+                    self._group.update(fields)
+                case ["check"]:
+                    if not (fault := await self._links.check()):
+                        self._child.send()
+                    elif self._group.generation:
+                        self._report(fault)
+                    else:  # It has never worked, so it is the set-up that is wrong.
+                        self._report(Outcome.of(InputError(fault.reason)))
+                case ["last word", name, action]:
+                    self.last_words[name] = action
                 case ["fault", outcome]:
                     self._report(Outcome(*outcome))
                 case ["crash", summary]:
@@ -151,6 +235,13 @@ class _Supervisor:
                     self._report(Outcome.crashed(cause, self._launch.process))
                 case _:
                     self._tell_arbiter(*message)
+
+    async def _watch_links(self) -> None:
+        while True:
+            await asyncio.sleep(_IDLE_BEATS * BEAT_SECONDS)
+            is_idle = self._heartbeat.on_devices and self._heartbeat.idle_seconds >= _IDLE_BEATS
+            if is_idle and (fault := await self._links.check()):
+                self._report(fault)
 
     def _catch_up(self) -> None:
         """Learns what the worker has done meanwhile. It must then ask at its next safe point."""
@@ -171,17 +262,20 @@ class _Supervisor:
             self._heartbeat = self._heartbeat._replace(idle_seconds=idle, timeout_key=late)
             self._frozen_beats = self._frozen_beats + 1 if self._worker.frozen else 0
             if self._frozen_beats > SILENT_BEATS:
-                self._report(fell_silent(self._launch.name, self._launch.process), died=True)
+                self._report(fell_silent([self._launch.name], self._launch.process), died=True)
             if self._worker.exit_code is None:
                 self._memory = host.read_memory()
             self._journal.beat()
+            self._beats += 1
             if self._arbiter is not None:
                 self._arbiter.send("beat", self._heartbeat, str(self._memory))
                 self._arbiter.silent_beats += 1
                 if self._arbiter.silent_beats > SILENT_BEATS:
-                    self._decide(fell_silent(self._leader_name(), 0))
+                    self._decide(fell_silent([self._leader_name()], 0))
+            elif self._group.generation and self._beats > ARRIVAL_BEATS:
+                self._decide(did_not_rejoin(self._leader_name(), 0))
             elif late:
-                self._decide(Outcome.of(arbiter.unreachable(self._launch, idle)))
+                self._decide(Outcome.of(meeting.unreachable(self._launch, idle)))
 
     def _check_worker(self) -> None:
         if not self._worker.has_just_ended():
@@ -207,6 +301,7 @@ class _Supervisor:
 
     def _on_signal(self, number: int) -> None:
         reason = f"{self._launch.name} got {signal.Signals(number).name}."
+        self._is_stopping.set()
         self._interrupts += number == signal.SIGINT
         if self._arbiter is None or self._interrupts > 1:
             outcome = Outcome.of(StoppedError(f"{reason} Stopped without saving. {HOW_TO_RESUME}"))
@@ -252,4 +347,10 @@ class _Supervisor:
             asyncio.get_running_loop().remove_reader(self._worker.output)
 
     def _leader_name(self) -> str:
+        if self._group.peers:
+            return self._group.peers[0].name
         return f"Process 0 on {self._launch.coordinator or 'the first host'}"
+
+
+def _environment() -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # rn50 may not be installed.

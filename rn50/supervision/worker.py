@@ -15,6 +15,7 @@ from rn50.cluster.host import die_with
 from rn50.cluster.launchers import Launch
 from rn50.errors import RunError
 from rn50.supervision import job
+from rn50.supervision.group import Group
 from rn50.supervision.messages import Mailbox, Outcome
 
 Work = Callable[[], str | None]  # It may return the state in which it ends, such as "paused".
@@ -26,7 +27,7 @@ _STACKS_SIGNAL = signal.SIGUSR2
 class Worker:
     """A supervisor's handle on its child process. Making one forks, and starts `work`."""
 
-    def __init__(self, work: Work, launch: Launch) -> None:
+    def __init__(self, work: Work, launch: Launch, group: Group) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Until each side has its handlers.
         self.connection, childs_end = socket.socketpair()
         self.output, childs_output = os.pipe()
@@ -41,7 +42,7 @@ class Worker:
             die_with(supervisor)
             _divert_native_output(childs_output)
             _leave_signals_to(supervisor)
-            job.launch, job.link = launch, job.Link(childs_end, self.mailbox)
+            job.launch, job.group, job.link = launch, group, job.Link(childs_end, self.mailbox)
             _run(work, job.link)
         childs_end.close()
         os.close(childs_output)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 
 from input_pipeline.manifest import Stamp
 from rn50 import files, paths, store
+from rn50.buckets.paths import absolute, is_in_bucket
+from rn50.buckets.stores import store_at
 from rn50.config import migration
 from rn50.errors import InputError, StorageError
 from rn50.models.spec import KEYS
@@ -19,7 +22,7 @@ from rn50.run_folder.manifest import RunManifest
 from rn50.run_folder.metrics import Evaluations
 from rn50.run_folder.saved import SavedRun
 from rn50.startup import runtime
-from rn50.store import Store, with_retries
+from rn50.store import with_retries
 from rn50.weights import descriptions, hugging_face, pytorch, tensor_files, trained
 from rn50.weights.trained import Weights
 
@@ -37,12 +40,14 @@ def load(typed: str) -> Weights:
     A run folder alone means its best checkpoint, or its latest if none has been evaluated. Where
     only the moving average reached `target_top1`, it means that average.
     """
-    paths.refuse_url(typed)
+    paths.refuse_url(typed, unless_bucket=True)
     try:
         if typed.startswith(hugging_face.PREFIX):
             with hugging_face.downloaded(typed.removeprefix(hugging_face.PREFIX)) as path:
                 return _aligned(with_retries(tensor_files.read, path, typed))
-        return _aligned(with_retries(_load_local, typed))
+        return _aligned(
+            _load_stored(typed) if is_in_bucket(typed) else with_retries(_load_stored, typed)
+        )
     except OSError as error:
         raise (StorageError if store.is_transient(error) else InputError)(
             f"Cannot read {error.filename or typed}: {error.strerror or error}. Check your access."
@@ -57,6 +62,8 @@ def load_off_gpus(typed: str) -> Weights:
 
 def load_again(typed: str) -> Weights:
     """As `load`, but it gives the last call's weights while their files are unchanged."""
+    if is_in_bucket(typed):
+        return load(typed)
     parts = _OF_A_RUN.fullmatch(typed)
     assert parts is not None
     places = [Path(os.path.abspath(os.path.expanduser(name))) for name in (typed, parts[1])]
@@ -126,27 +133,33 @@ def _aligned(weights: Weights) -> Weights:
     return dataclasses.replace(weights, variables=jax.tree.map(copied, weights.variables))
 
 
-def _load_local(typed: str) -> Weights:
+def _load_stored(typed: str) -> Weights:
     parts = _OF_A_RUN.fullmatch(typed)
     assert parts is not None
     whole = os.path.exists(os.path.expanduser(typed))
     name, choice, kind = (typed, None, None) if whole else parts.groups()
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    if not path.exists():
-        raise InputError(f"There are no weights at {path}. Give {FORMS}.")
+    path = absolute(name)
     if path.parent.name == files.CHECKPOINTS and path.name.isdecimal() and path.is_dir():
         path, choice = path.parents[1], path.name
-    if files.saved_steps(Store(path)):
-        run = SavedRun.read(Store(path))
+    if files.saved_steps(store_at(path)):
+        run = SavedRun.read(store_at(path))
         weights, results = of_run(run, choice, kind), run.results()
         is_calibrated = (results.get("step"), results.get("ema")) == (weights.step, weights._is_ema)
         return trained.calibrated(weights, results["temperature"]) if is_calibrated else weights
+    if not path.exists():
+        raise InputError(f"There are no weights at {path}. Give {FORMS}.")
     file = _only_file(path) if path.is_dir() else path
     if choice or kind:
         raise InputError(
             f"{path} is not a run folder, and holds one set of weights. Give it alone."
         )
-    return tensor_files.read(file, name)
+    if not is_in_bucket(file):
+        return tensor_files.read(file, name)
+    with tempfile.TemporaryDirectory(prefix="rn50-") as scratch:
+        for own in (file.name, *descriptions.FILES):
+            if content := store_at(file.parent).read(own):
+                Path(scratch, own).write_bytes(content)
+        return tensor_files.read(Path(scratch, file.name), name)
 
 
 def _only_file(folder: Path) -> Path:

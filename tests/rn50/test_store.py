@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import functools
 import os
@@ -12,7 +13,7 @@ from input_pipeline.loading import reading
 from rn50 import store
 from rn50.errors import StorageError
 from rn50.store import LockedError, Store, with_retries
-from tests.support import layouts
+from tests.support import jobs, layouts
 
 
 def failing(function, number, every):
@@ -134,3 +135,55 @@ def test_array_record_is_waited_for_while_plain_reads_of_it_fail(tmp_path, monke
     monkeypatch.setattr(reading, "_array_record", functools.cache(lambda _: reader))
     monkeypatch.setattr(store, "read_through", after(errors, lambda _: None))
     assert with_retries(reading._read_array_record, b"shard", 0) == b"record"
+
+
+def write_folder(run, name):
+    with run.writing_folder(name) as path:
+        path.mkdir(parents=True)
+        for file in "abc":
+            (path / file).write_text(file)
+
+
+@pytest.mark.parametrize("copied", range(4))
+def test_where_a_rename_is_a_slow_copy_a_kill_leaves_no_half_of_a_folder(
+    copied, tmp_path, monkeypatch
+):
+    def slow(source, target):
+        if source.is_file():
+            return os.replace(source, target)
+        target.mkdir()
+        for file in sorted(source.iterdir())[:copied]:
+            os.replace(file, target / file.name)
+        raise KeyboardInterrupt
+
+    write_folder(run := Store(tmp_path), "3")
+    monkeypatch.setattr(type(tmp_path), "replace", slow)
+    with pytest.raises(KeyboardInterrupt):
+        write_folder(run, "6")
+    assert "6" in run.names()
+    assert [name for name in run.folders() if name.isdecimal()] == ["3"]
+    run.delete_leftovers()
+    assert run.names() == ["3"]
+
+
+def test_once_a_store_has_been_seized_its_last_owner_can_change_nothing(tmp_path):
+    old = Store(tmp_path).seize("old", "owner", b"", "old")
+    write_folder(old, "3")
+    old.write("rows", "first")
+    with pytest.raises(LockedError):
+        Store(tmp_path).seize("late", "owner", b"", "late")
+    with contextlib.ExitStack() as begun:  # It is frozen in the middle of a write.
+        begun.enter_context(old.writing("rows")).write(b"stale")
+        Store(tmp_path).seize("new", "owner", b"old", "new")
+        before = jobs.snapshot(tmp_path)
+        for change in (
+            begun.close,
+            lambda: old.append("rows", "stale"),
+            lambda: old.delete("3"),
+            lambda: write_folder(old, "6"),
+            (old / "logs").create,
+        ):
+            with pytest.raises(FileNotFoundError):
+                change()
+    assert jobs.snapshot(tmp_path) == before
+    assert sorted(Store(tmp_path).names()) == [".job-new", "3", "owner", "rows"]

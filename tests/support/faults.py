@@ -15,6 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+import threading
+
 from rn50.cli import main
 from rn50.supervision import worker
 
@@ -93,6 +95,15 @@ def explode(moment, flag_file):
         raise ZeroDivisionError("put here by the test")
 
     at(moment, action)
+
+
+def explode_once_tracked():
+    """Crashes the run once its last logger has been started and given a row."""
+    from rn50.loggers import MLflow
+
+    logged = threading.Event()
+    before(MLflow, "__call__", logged.set)
+    at(5, lambda: logged.wait(120) / 0)
 
 
 def lose_storage(moment):
@@ -232,10 +243,10 @@ def forbid_steps_while(flag_file):
     MappedStep.__init__ = patched
 
 
-def be_impatient():
+def be_impatient(seconds=1):
     from rn50 import store
 
-    store.retry_seconds = 1
+    store.retry_seconds = seconds
 
 
 def slow_reader(seconds):

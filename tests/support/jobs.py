@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 
 from benchmarks.faults import preloaded
+from rn50 import files
+from rn50.store import Store
 from tests.support.data import ROOT
 
 DEADLINE = 240
@@ -90,10 +92,10 @@ class Task:
         self.process.wait(30)
 
 
-def rn50(*arguments, fault=None, env=None, cwd=None, storage=None):
+def rn50(*arguments, fault=None, env=None, cwd=None, storage=None, host=None):
     """`fault` is a call of a function in `faults.py`. `storage` is the fixture of that name."""
     program = [WRAPPER, fault] if fault else ["-m", "rn50"]
-    start = preloaded.Fork if env is None else new_process
+    start = functools.partial(preloaded.Fork, host=host) if env is None else new_process
     return Task([sys.executable, *program, *arguments], storage.env if storage else env, cwd, start)
 
 
@@ -101,11 +103,28 @@ def overrides(settings):
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
 
 
-def train(data, workdir, *arguments, config=TINY, fault=None, env=None, storage=None, **settings):
+def train(
+    data,
+    workdir,
+    *arguments,
+    config=TINY,
+    fault=None,
+    env=None,
+    storage=None,
+    host=None,
+    **settings,
+):
     """Settings are named with `__` for a dot."""
     flags = [f"--config={config}", f"--workdir={workdir}", f"--config.data.path={data}"]
     return rn50(
-        "train", *flags, *overrides(settings), *arguments, fault=fault, env=env, storage=storage
+        "train",
+        *flags,
+        *overrides(settings),
+        *arguments,
+        fault=fault,
+        env=env,
+        storage=storage,
+        host=host,
     )
 
 
@@ -172,7 +191,7 @@ def status(workdir):
 
 
 def saved_steps(workdir):
-    return sorted(int(p.name) for p in workdir.glob("checkpoints/*") if p.name.isdecimal())
+    return files.saved_steps(Store(workdir))
 
 
 def weights(workdir, step=None):
@@ -195,8 +214,8 @@ def assert_same_run(workdir, reference):
 
 
 def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 def _refuse(constant):

@@ -1,4 +1,4 @@
-"""A real two-node Slurm from Debian's packages, in model and mount namespaces of its own."""
+"""A real two-node Slurm from Debian's packages, in network and mount namespaces of its own."""
 
 import contextlib
 import os

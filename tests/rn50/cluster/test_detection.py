@@ -172,3 +172,16 @@ def test_rank_0_listens_where_other_pods_and_hosts_reach_it(more, bound):
 def test_pytorchs_variables_that_describe_no_job_are_refused(wrong):
     with pytest.raises(InputError, match="{}={}".format(*next(iter(wrong.items())))):
         launchers.detect(env=PYTORCH | wrong)
+
+
+def test_skypilots_nodes_train_together_and_a_torchrun_on_them_wins():
+    env = {"SKYPILOT_NODE_IPS": "10.0.0.5\n10.0.0.6\n", "SKYPILOT_TASK_ID": "sky-2026-1"}
+    first, second = (launchers.detect(env=env | {"SKYPILOT_NODE_RANK": rank}) for rank in "01")
+    assert (second.process, second.count, second.coordinator) == (1, 2, "10.0.0.5")
+    assert (first.process, first.port, first.job) == (0, second.port, "sky-2026-1")
+    env |= {"SKYPILOT_NODE_RANK": "1", "RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "10.0.0.5"}
+    assert launchers.detect(env=env).count == 16
+    assert (
+        launchers.detect(env={"SKYPILOT_NODE_IPS": "10.0.0.5", "SKYPILOT_NODE_RANK": "0"}).count
+        == 1
+    )

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.support import jobs, slurm
@@ -78,6 +80,30 @@ def test_a_lost_process_is_restarted_in_place_a_bounded_number_of_times(site, tm
     assert site.show(job).items() >= {"ExitCode": "75:0", "Restarts": "0"}.items()
     assert "Restart 2 of 2" in site.output(job)
     assert "Giving up after 2 restarts" in site.output(job)
+
+
+def test_with_min_processes_the_job_completes_without_a_lost_task(site, tmp_path):
+    workdir, flag = tmp_path / "run", tmp_path / "paused"
+    env = python_with(f"pause('{flag}', moment=6, starts=1)", tmp_path)
+    job = site.submit(
+        "--nodes=2 --ntasks-per-node=2 --no-kill",
+        *tiny("synthetic", workdir, devices=2),
+        "--min_processes=2",
+        env=env,
+    )
+    jobs.wait_for(flag.exists)
+    worker = psutil.Process(
+        int(json.loads((workdir / "owner.json").read_text())["holder"].split()[1])
+    )
+    worker.parent().kill()
+    site.drain()
+    assert site.show(job).items() >= {"JobState": "COMPLETED", "Restarts": "0"}.items(), (
+        site.output(job)
+    )
+    assert "3 devices (CPU) on 2 hosts" in site.output(job)
+    assert "went on without process 0 on node1" in site.output(job)
+    assert "Restart" not in site.output(job)
+    assert [step for step, _ in jobs.losses(workdir)] == list(range(1, 13))
 
 
 def test_a_kill_for_memory_counts_as_a_lost_process_though_srun_exits_1(tmp_path):
@@ -190,6 +216,26 @@ def test_mpirun_needs_no_flags(folders, reference_of_two, tmp_path):
     task = jobs.Task([*mpirun, sys.executable, "train.py", *tiny(folders, tmp_path, devices=2)])
     assert "1 host x 2 devices (CPU) in 2 processes" in task.expect().out
     jobs.assert_same_run(tmp_path, reference_of_two)
+
+
+def test_under_the_mpirun_script_a_signal_leaves_time_for_a_slow_save(tmp_path):
+    slurm.require("mpirun", root=False)
+    mpirun = "scripts/mpirun.sh", "--allow-run-as-root", "--oversubscribe", "-n", 2
+    settings = {"devices": 2, "steps": 10**6, "checkpoint__every_steps": 0, "log_every": 20}
+    train = (
+        sys.executable,
+        jobs.WRAPPER,
+        "slow_writes(6)",
+        "train",
+        *tiny("synthetic", tmp_path, **settings),
+    )
+    task = jobs.Task([*mpirun, *train])
+    try:
+        jobs.wait_for(lambda: jobs.losses(tmp_path), task)
+    finally:
+        os.killpg(task.process.pid, signal.SIGTERM)
+    assert "Saved step" in task.expect(75).err
+    assert jobs.saved_steps(tmp_path) == [jobs.status(tmp_path)["step"]]
 
 
 def test_torchrun_needs_no_flags(folders, reference_of_two, tmp_path):

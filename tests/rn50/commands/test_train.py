@@ -88,31 +88,35 @@ def test_a_changed_recipe_is_refused_and_nothing_stored_is_touched(folders, refe
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["train", "--config=demo", "--workdir=gs://bucket/run"],
+        ["train", "--config=demo", "--workdir=az://bucket/run"],
         ["train", "--config=https://example.invalid/config.py"],
-        ["train", "--config=demo", "--config.data.path=s3://bucket/images"],
-        ["train", "--config=demo", "--config.init_from=gs://bucket/run"],
-        ["eval", "--weights=x", "--data=.", "--validation_labels=gs://bucket/val.csv"],
+        ["train", "--config=demo", "--config.data.path=https://example.invalid/images"],
+        ["train", "--config=demo", "--config.init_from=az://bucket/run"],
+        ["eval", "--weights=x", "--data=.", "--validation_labels=az://bucket/val.csv"],
         ["export", "--weights=x", "--output=gs://bucket/w.safetensors"],
         ["prepare", "--data=.", "--output=az://bucket/out"],
-        ["report", "gs://bucket/run"],
+        ["report", "az://bucket/run"],
     ],
     ids=lambda arguments: arguments[-1],
 )
-def test_a_url_is_refused_wherever_a_path_is_taken(arguments, tmp_path):
+def test_a_url_that_cannot_be_used_is_refused_wherever_a_path_is_taken(arguments, tmp_path):
     said = jobs.rn50(*arguments, cwd=tmp_path).expect(2).err
-    assert (" is a URL" in said, "gcsfuse" in said, list(tmp_path.iterdir())) == (True, True, [])
+    assert (" is a URL" in said, "Give a path" in said, list(tmp_path.iterdir())) == (
+        True,
+        True,
+        [],
+    )
 
 
 def test_a_url_is_refused_in_python_and_in_the_environment(monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", "gs://bucket/tfds")
+    monkeypatch.setenv("TFDS_DATA_DIR", "az://bucket/tfds")
     monkeypatch.setenv("RN50_CACHE", "gs://bucket/cache")
     for use in (
-        lambda: rn50.load_weights(Path("gs://bucket/run")),
+        lambda: rn50.load_weights(Path("az://bucket/run")),
         lambda: locating.locate(DataConfig()),
         lambda: paths.cache_dir("indexes"),
     ):
-        with pytest.raises(InputError, match=r"gs://?bucket/\w+ is a URL"):
+        with pytest.raises(InputError, match=r"://?bucket/\w+ is a URL"):
             use()
 
 

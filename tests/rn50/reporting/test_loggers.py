@@ -1,13 +1,15 @@
+import contextlib
 import json
 import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from rn50 import loggers, store
-from rn50.errors import InputError
+from rn50.errors import InputError, RunError, StoppedError
 from rn50.reporting.logger_threads import Loggers
 from tests.support import jobs
 
@@ -78,3 +80,30 @@ def test_a_resumed_run_continues_its_run_in_wandb_and_in_mlflow(folders, tmp_pat
     assert (len(parts), len({part.name for part in parts})) == (2, 1)  # `wandb sync` joins them.
     logged = b"".join(part.read_bytes() for part in parts)
     assert [json.dumps(loss).encode() in logged for _, loss in jobs.losses(run)] == [True] * 5
+
+    for fault, code, shown in (
+        ("send('SIGTERM', 2)", 75, ("KILLED", "stopped")),
+        ("explode_once_tracked()", 1, ("FAILED", "crashed")),
+    ):
+        jobs.train(folders, run, config=config, fault=fault).expect(code)
+        tracked = client.get_run(tracked.info.run_id)
+        assert (tracked.info.status, tracked.data.tags["rn50.state"]) == shown
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "code", "is_preempted"),
+    [
+        (None, "finished", 0, False),
+        (RunError, "failed", 1, False),
+        (StoppedError, "stopped", 1, True),
+    ],
+)
+def test_wandb_is_told_how_a_run_has_ended(error, state, code, is_preempted, monkeypatch):
+    run = mock.Mock(summary={})
+    monkeypatch.setattr(loggers, "_require", lambda _: None)
+    monkeypatch.setitem(sys.modules, "wandb", mock.Mock(init=lambda **_: run))
+    with contextlib.suppress(RunError), Loggers([loggers.WandB()], RUN):
+        if error:
+            raise error("It has ended.")
+    run.finish.assert_called_once_with(exit_code=code)
+    assert (run.summary, run.mark_preempting.called) == ({"rn50.state": state}, is_preempted)

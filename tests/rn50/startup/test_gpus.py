@@ -234,7 +234,7 @@ for finding in checks.of_host(Config(), Devices("gpu", (0, 1, 2, 3), "", "")):
 @pytest.fixture
 def warnings_on(monkeypatch, tmp_path):
     def warnings_on(interfaces=("lo", "eth0"), platform="gpu", **network):
-        address, up = types.SimpleNamespace(family=2), types.SimpleNamespace(isup=True)
+        address, up = types.SimpleNamespace(family=2, address=""), types.SimpleNamespace(isup=True)
         monkeypatch.setattr(psutil, "net_if_addrs", lambda: {n: [address] for n in interfaces})
         monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(interfaces, up))
         config, chosen = (
@@ -251,11 +251,10 @@ def warnings_on(monkeypatch, tmp_path):
 
 
 def test_a_default_container_gets_warnings_with_the_measured_value_and_the_remedy(warnings_on):
-    shown = warnings_on(interfaces=("lo", "docker0", "br-1f2e", "eth0"))
-    for part in ("64 MiB free", "--shm-size", "64 KiB", "memlock", "virtual br-1f2e", "number 2."):
+    shown = warnings_on()
+    for part in ("64 MiB free", "--shm-size", "64 KiB", "memlock", "number 2."):
         assert part in shown
     assert "memlock" not in warnings_on(tcp=True)
-    assert "virtual" not in warnings_on(interfaces=("lo", "docker0", "eth0"))
     assert warnings_on(platform="cpu") == ""
 
 

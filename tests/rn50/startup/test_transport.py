@@ -5,19 +5,22 @@ import sys
 import jax
 import pytest
 
+from rn50.config import NetworkConfig
 from rn50.errors import InputError
 from rn50.startup import connection, transport
 from rn50.startup.transport import AllReduce
+from rn50.supervision import job
+from rn50.supervision.group import Group, Peer
 from tests.support import jobs
 
 P2P, GDR, SHM, IB = "NCCL_P2P_DISABLE", "NCCL_NET_GDR_LEVEL", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"
 
 
-def settle(needs, strict=False):
+def settle(needs, strict=False, hides_peers=False):
     def attempt(extra):
         return AllReduce(None if needs <= extra.keys() else "gave a wrong sum")
 
-    return transport.settle(attempt, strict)
+    return transport.settle(attempt, strict, hides_peers)
 
 
 def test_a_healthy_interconnect_is_left_alone():
@@ -44,6 +47,31 @@ def test_peer_to_peer_is_switched_off_with_a_warning_unless_strict():
 def test_a_costlier_fallback_is_only_printed(needs, message):
     with pytest.raises(InputError, match=message):
         settle(needs)
+
+
+def test_gpus_that_slurm_hides_from_each_other_are_blamed_in_place_of_acs():
+    assert "ACS" in settle({P2P})[1].warning
+    hidden = settle({P2P}, hides_peers=True)[1].warning
+    assert ("--gpus-per-task" in hidden, "--gpu-bind=none" in hidden, "ACS" in hidden) == (
+        True,
+        True,
+        False,
+    )
+    with pytest.raises(InputError, match="--gpus-per-task"):
+        settle({P2P}, strict=True, hides_peers=True)
+
+
+def test_nccl_is_given_the_interface_that_joins_the_hosts_if_it_would_pick_a_virtual_one(
+    monkeypatch,
+):
+    def chosen(*names):
+        up = {name: ["10.0.0.2" if name == "eth0" else "172.17.0.1"] for name in names}
+        monkeypatch.setattr(transport, "interfaces", lambda: up)
+        return transport.configured(NetworkConfig()).get("NCCL_SOCKET_IFNAME")
+
+    monkeypatch.setattr(job, "group", Group(peers=[Peer(0, "Process 0", "10.0.0.2", 1)]))
+    assert chosen("lo", "docker0", "br-1f2e", "eth0") == "=eth0"
+    assert chosen("lo", "docker0", "eth0") is chosen("lo", "br-1f2e", "eth0", "ib0") is None
 
 
 def test_a_first_try_that_was_only_slow_switches_nothing_off():

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 from rn50.cluster.launchers import Launch
-from rn50.supervision import arbiter
+from rn50.store import Store
 from rn50.supervision.arbiter import Arbiter
+from rn50.supervision.group import Group
+from rn50.supervision.handshake import Secret
 from rn50.supervision.messages import Heartbeat, Outcome
-from tests.support import jobs
 
 
 class Member:
@@ -35,7 +37,7 @@ class Member:
 
 def verdict_after(events, count=3):
     async def play():
-        arbiter = Arbiter(Launch(count=count))
+        arbiter = Arbiter(Launch(count=count), Group(), Secret(Store(Path())))
         members = [Member(arbiter, process, count) for process in range(count)]
         await asyncio.sleep(0)
         await events(arbiter, members)
@@ -85,24 +87,11 @@ def test_a_long_wait_for_the_others_is_no_stall_once_it_is_over():
     assert verdict_after(events).state == "finished"
 
 
-def test_junk_and_ids_out_of_range_change_nothing_and_print_nothing(caplog):
-    junk = [b"[" * 100_000, b"\xff\x00GET /", b'["hello"]', b'{"hello": 1}', b""]
-    junk += [json.dumps(["hello", process, 2, "a stray"]).encode() for process in (-1, 2, 99)]
+def test_a_leader_that_hears_nobody_names_them_all():
+    async def events(arbiter, members):
+        members[1].silent_beats, members[2].silent_beats = 29, 30
+        arbiter._check_members()
 
-    async def play():
-        launch = Launch(count=2, port=jobs.free_port())
-        async with arbiter.hosting(launch) as own:
-            own.send("hello", 0, 2, "Process 0")
-            for line in junk:
-                reader, writer = await asyncio.open_connection("127.0.0.1", launch.port)
-                writer.write(line + b"\n")
-                assert await reader.read() == b""
-                writer.close()
-            _, silent = await asyncio.open_connection("127.0.0.1", launch.port)
-            (other := await arbiter.visit(launch)).send("hello", 1, 2, "Process 1")
-            for channel in (own, other):
-                channel.send("gather", "end", Outcome("finished"))
-            return silent, await anext(m async for m in own.messages() if m[0] == "verdict")
-
-    _, (_, verdict) = asyncio.run(asyncio.wait_for(play(), 60))
-    assert (verdict[0], caplog.text) == ("finished", "")
+    assert verdict_after(events).cause.startswith(
+        "Process 1 and process 2 have not answered for 30"
+    )

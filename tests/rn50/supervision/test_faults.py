@@ -213,7 +213,10 @@ def test_two_processes_with_one_id(tmp_path):
 
 
 @pytest.mark.parametrize("difference", ["config", "version", "devices", "data", "folder"])
-def test_hosts_that_differ_are_refused_with_the_field_and_the_host(difference, folders, tmp_path):
+def test_hosts_that_differ_are_refused_with_the_field_and_the_host(
+    difference, folders, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RN50_JOB_SECRET", "ours")  # Or one with another folder would be a stranger.
     port, workdir = jobs.free_port(), tmp_path / "run"
     changes, message = {
         "config": ({"seed": 1}, "seed is 1 here, and 0 in process 0"),
@@ -249,13 +252,15 @@ def test_a_healthy_job_is_unmoved_by_a_proxy_a_stray_process_and_a_second_job(tm
         [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         for process in (psutil.Process(tasks[0].process.pid), tasks[0].worker)
     )
-    assert [tuple(address) for address in arbiter] == [("127.0.0.1", port)]
+    assert ("127.0.0.1", port) in arbiter
+    assert [address.ip for address in arbiter] == ["127.0.0.1"] * 2  # The other is for its links.
     assert coordinator
     assert not {address.ip for address in coordinator} & {"0.0.0.0", "::"}
 
     with socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
-    assert "same id" in train("synthetic", workdir, *jobs.launch_flags(port, 2, 1)).expect(2).err
+    stray = train("synthetic", workdir, *jobs.launch_flags(port, 2, 1))
+    assert "does not share a secret" in stray.expect(2).err
     assert "in use by another job" in train("synthetic", workdir).expect(2).err
     flag.unlink()
     jobs.expect_all(tasks)
@@ -326,6 +331,7 @@ def test_no_process_starts_a_step_before_all_have_compiled_it(tmp_path):
     jobs.expect_all(train_together("synthetic", tmp_path / "run", faults=faults, steps=2))
 
 
+@pytest.mark.usefixtures("network")
 def test_a_few_faults_of_the_campaign():
     command = [sys.executable, "-m", "benchmarks.faults", "--count=6", "--seed=0", "--at_once=1"]
     assert "6 faults were survived" in jobs.Task(command).expect(seconds=600).out
