@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from input_pipeline.errors import DataError
 from input_pipeline.names import SYNSET
 from rn50.buckets.paths import as_path, is_in_bucket
 
@@ -81,6 +82,11 @@ class Split:
         """One split of those, end to end. They must have one `storage`."""
         if len(parts) == 1:
             return parts[0]
+        if len({part.root.parts[:2] * is_in_bucket(part.root) for part in parts}) > 1:
+            raise DataError(
+                f"One split would have images from both {parts[0].root} and {parts[-1].root}. "
+                "Put them in one bucket, or both on this machine."
+            )
         root = as_path(os.path.commonpath([part.root for part in parts]))
         paths = [path for part in parts for path in part.paths(np.arange(len(part)))]
         runs = [(path, len(list(same))) for path, same in itertools.groupby(paths)]

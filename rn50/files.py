@@ -14,7 +14,7 @@ CODE, EVALUATION, LOGS, OWNER = "code", "evaluation.json", "logs", "owner.json"
 REPORT, MISTAKES, EXPORT = "report.html", "mistakes.html", "exported weights"
 EMBEDDINGS, ONNX, MANIFEST = "embeddings", "exported ONNX", "manifest.npz"
 RESULTS, FEATURES, AUDIT = "results.json", "features", "audit.html"
-REGROUPINGS = "regroupings"
+SURVIVORS = "survivors.json"
 
 # Raise one when an older rn50 would misread that kind, and keep reading every older version.
 # `input_pipeline` has three more, each beside its code: indexes, prepared data and squares.
@@ -32,11 +32,11 @@ FORMAT_VERSIONS = {
     MISTAKES: 1,
     ONNX: 2,
     OWNER: 1,
-    REGROUPINGS: 1,
     REPORT: 1,
     RESULTS: 1,
     STARTS: 1,
     STATUS: 1,
+    SURVIVORS: 1,
     TIMES: 1,
 }
 

@@ -1,8 +1,5 @@
 """Experiment trackers for `config.loggers`. A resumed run continues its tracked run.
 
-from rn50.buckets.paths import absolute, as_path, is_in_bucket, scandir, Entry, URL_STARTS
-from rn50.buckets import requests
-from rn50.buckets.stores import store_at
 from rn50.loggers import MLflow, WandB
 config.loggers = [WandB(project="resnets"), MLflow("resnets")]
 """

@@ -148,7 +148,7 @@ def load_weights(name: str, what: str) -> Weights:
     from rn50.weights import loading  # noqa: PLC0415 - It imports JAX, which only weights need.
 
     context = multiprocessing.get_context("spawn" if is_in_bucket(name) else "fork")
-    with ProcessPoolExecutor(1, context, host.die_with, (os.getpid(),)) as child:
+    with ProcessPoolExecutor(1, context, host.serve, (os.getpid(),)) as child:
         return child.submit(loading.load_off_gpus, name).result()
 
 

@@ -117,10 +117,20 @@ class Store:
             yield file
 
     def write_once(self, name: str, content: str) -> None:
-        """Writes a file, unless there is one. Of several processes that try, just one does."""
-        with contextlib.suppress(FileExistsError):
-            with_retries(lambda: (self.path / name).touch(exist_ok=False))
-            self.write(name, content)
+        """Writes a file, unless there is one. Of several processes that try, just one does.
+
+        It must be the only file of this store, whose folder appears with it. A rename never
+        replaces a folder that has a file.
+        """
+        made = Store(self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex[:8]}")).create()
+        try:
+            made.write(name, content)
+            with_retries(self._rename, made.path, self.path)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                raise
+        finally:
+            shutil.rmtree(made.path, ignore_errors=True)
 
     @contextlib.contextmanager
     def holding(self, name: str, content: str) -> Iterator[None]:
@@ -154,11 +164,12 @@ class Store:
 
         That holds even where a rename is a slow copy, as in a mounted bucket.
         """
-        made = (self.scratch or self.path) / f"{name}.{uuid.uuid4().hex[:8]}-tmp"
+        made = self._near(self.scratch) / f"{name}.{uuid.uuid4().hex[:8]}-tmp"
         try:
             yield made / name
             with self._unfinished(name):
-                shutil.rmtree(self.path / name, ignore_errors=True)
+                if name in self.names():
+                    with_retries(self._rename, self.path / name, made / "replaced")
                 with_retries(self._rename, made / name, self.path / name)
         finally:
             shutil.rmtree(made, ignore_errors=True)
@@ -266,16 +277,27 @@ class Store:
         self.write(name + _UNFINISHED, b"")
         yield
         with_retries(self._require_token)
-        with_retries((self.path / (name + _UNFINISHED)).unlink)
+        with_retries((self.path / (name + _UNFINISHED)).unlink, True)
 
     def _rename(self, source: Path, target: Path) -> None:
         self._require_token()
         try:
             source.replace(target)
+        except FileNotFoundError:
+            self._require_token()
+            if source.exists() or not target.exists():  # Or an earlier try has landed, and failed.
+                raise
         except OSError as error:
-            if error.errno != errno.EXDEV:  # A folder may be a link to other storage.
+            if error.errno != errno.EXDEV:
                 raise
             shutil.move(source, target)
+
+    def _near(self, scratch: Path | None) -> Path:
+        """`scratch`, unless this folder is a link to other storage, which no rename could reach."""
+        devices = {
+            with_retries(place.stat).st_dev for place in (self.create().path, scratch) if place
+        }
+        return scratch if scratch and len(devices) == 1 else self.path
 
     def _require_token(self) -> None:
         if self.scratch and self._is_fenced:

@@ -85,18 +85,24 @@ train() {
   srun --kill-on-bad-exit=0 "${patience[@]}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "$python" -m rn50 train "${arguments[@]}" --workdir="$workdir" &
   step=$!
-  end_frozen_tasks &
-  local watcher=$!
+  local watcher=''
+  if [[ ${patience[0]} == --wait=0 ]]; then end_frozen_tasks & watcher=$!; fi
   while kill -0 "$step" 2>/dev/null; do wait "$step"; done # A signal cuts a wait short.
   wait "$step"
   code=$? step=''
-  kill "$watcher" 2>/dev/null
+  [[ -z $watcher ]] || kill "$watcher" 2>/dev/null
 }
 
 # With --wait=0, srun would wait for ever for a frozen task that the others have gone on without.
 end_frozen_tasks() {
-  until [[ $(status exit_code) == [0-9]* && $(status updated) != "$updated" ]]; do sleep 30; done
-  sleep 30
+  local last=$updated now still=0
+  while sleep 30; do
+    now=$(status updated)
+    [[ $now == "$last" && $now != "$updated" ]] && ((++still)) || still=0
+    last=$now
+    # The job has ended, or has been silent for longer than any regrouping takes.
+    [[ $(status state) == running ]] && ((still < 60)) || ((still == 0)) || break
+  done
   kill -TERM "$step"
 } 2>/dev/null
 

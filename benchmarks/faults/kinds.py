@@ -1,4 +1,4 @@
-"""Faults of processes and storage. Each puts one in, requires what must follow, and says what it did."""
+"""Faults of processes and storage. Each puts one in, says so, and requires what must follow."""
 
 import errno
 import os

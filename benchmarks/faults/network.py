@@ -1,7 +1,7 @@
 """Hosts on a network of their own, whose links can be cut, narrowed and filtered.
 
-Each host is a set of namespaces, joined by a veth pair to a bridge. All of that lies inside a private
-namespace with no way out, so the machine's own network is never touched.
+Each host is a set of namespaces, joined by a veth pair to a bridge. All of that lies inside a
+private namespace with no way out, so the machine's own network is never touched.
 """
 
 import ctypes
@@ -79,7 +79,8 @@ class Network:
             )
             (folder / host.name).touch()
             host.run(  # With one segment to a packet, the MTU counts.
-                f"ip address add {host.address}/24 dev eth0; ip link set dev eth0 gso_max_segs 1 up; "
+                f"ip address add {host.address}/24 dev eth0; "
+                "ip link set dev eth0 gso_max_segs 1 up; "
                 f"mount --bind {folder / host.name} /etc/hosts"
             )
         self.heal()
@@ -113,7 +114,7 @@ class Network:
         self.switch.run(f"tc qdisc replace dev {self.hosts[number].name} root {qdisc}")
 
     def lower_mtu(self, number: int) -> None:
-        """Has the switch silently drop a host's larger packets, as when only it has jumbo frames."""
+        """Has the switch silently drop a host's larger packets."""
         self.switch.run(f"ip link set dev {self.hosts[number].name} mtu 1000")
 
     def resolve_own_name(self, number: int, address: str) -> None:

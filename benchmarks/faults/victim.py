@@ -37,7 +37,7 @@ class Shape(NamedTuple):
 
 
 class Victim:
-    """A run folder in `scratch`, its storage, its hosts, and the job that is training in it, if any."""
+    """A run folder in `scratch`, its storage, its hosts, and any job that is training in it."""
 
     def __init__(self, scratch: Path, data: Path, shape: Shape, rng: random.Random) -> None:
         self.scratch, self.data, self.rng = scratch, data, rng

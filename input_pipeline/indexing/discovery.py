@@ -89,13 +89,13 @@ def _dataset_at(folder: Path, options: LayoutOptions) -> Places:
     entries = [as_path(e.path) for e in found_here]
     if "incomplete" in folder.name or _lacks_tfds_info(folder, entries):
         return {}
-    if _are_classes([as_path(e.path) for e in found_here if e.is_dir()]):
+    if _are_classes(below := [as_path(e.path) for e in found_here if e.is_dir()]):
         return {}
     named = {r: [p for p in entries if options.role_of(p.name) == r] for r in (TRAIN, VALIDATION)}
     found: Places = {}
     for role, paths in named.items():
-        places = [_split_at(path) for path in paths if path.is_dir()]
-        places += _sets_of_files([path for path in paths if not path.is_dir()])
+        places = [_split_at(path) for path in paths if path in below]
+        places += _sets_of_files([path for path in paths if path not in below])
         if place := _choose(folder, list(filter(None, places)), options):
             found[role] = place
     # A split that is there and unusable must not pass for one that is absent.

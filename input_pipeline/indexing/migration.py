@@ -24,6 +24,7 @@ from input_pipeline.listing import Document, Format, Listing, Scan
 from input_pipeline.manifest import Manifest, Split, Stamp
 from input_pipeline.options import NO_COLUMN
 from input_pipeline.parallel import Progress
+from rn50.buckets.paths import as_path
 
 
 def manifest_with(
@@ -114,7 +115,7 @@ class _AsFirstListed:
 def _walk(folder: Path, prefix: str, visited: tuple[Path, ...]) -> Iterator[str]:
     entries = names.entries(folder)
     yield from (prefix + e.name for e in entries if _was_image(e.name) and not e.is_dir())
-    for below in (Path(entry.path) for entry in entries if entry.is_dir()):
+    for below in (as_path(entry.path) for entry in entries if entry.is_dir()):
         if below.resolve() not in visited:
             yield from _walk(below, f"{prefix}{below.name}/", (*visited, below.resolve()))
 

@@ -20,6 +20,7 @@ PIP_LINE = "pip install '.[buckets]'"
 
 _STATUS, _CODE = re.compile(r"status code: (\d{3})"), re.compile(r"<Code>(\w{1,40})</Code>")
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_NO_LOGIN = re.compile(r"token|credential", re.IGNORECASE)
 _LARGEST_SINGLE_PUT = 5 * 2**20
 
 
@@ -66,7 +67,9 @@ def below(url: str) -> list[str]:
     """The files at any depth below a folder, by their paths from it."""
     with _request(url) as (client, key):
         found = client.list(key or None).collect()
-    return [o["path"].removeprefix(key).lstrip("/") for o in found if o["path"] != key]
+    # A mounted bucket marks each folder by an empty file.
+    paths = {o["path"] for o in found} - {key, *(o["path"].rpartition("/")[0] for o in found)}
+    return sorted(path.removeprefix(key).lstrip("/") for path in paths)
 
 
 def put(url: str, content: bytes | Path, over: Object | None) -> None:
@@ -126,6 +129,8 @@ def _cause(error: Exception) -> tuple[int, str] | None:
         return errno.ENOENT, os.strerror(errno.ENOENT)
     if code in (*_EXPIRED, "HTTP 400"):  # An answer to HEAD has no text.
         return errno.EKEYEXPIRED, f"the credentials have expired ({code})"
+    if _NO_LOGIN.search(said.partition("://")[0]) and not status:
+        return errno.EKEYEXPIRED, "no valid credentials were found, so log in again"
     if "incorrectly configured region" in said or code == "AuthorizationHeaderMalformed":
         return errno.EINVAL, "the bucket is in another region, which AWS_REGION must name"
     if isinstance(error, ValueError):
@@ -140,6 +145,7 @@ def _cause(error: Exception) -> tuple[int, str] | None:
 @functools.cache
 def _client(scheme: str, bucket: str) -> Any:
     try:
+        import obstore.exceptions  # noqa: PLC0415
         import obstore.store  # noqa: PLC0415
 
         options = _aws_credentials(bucket) if scheme == "s3" else {}
@@ -151,7 +157,13 @@ def _client(scheme: str, bucket: str) -> Any:
     options["client_options"] |= {"timeout": "1 day", "allow_http": True}
     # After these few, `store.with_retries` takes over.
     options["retry_config"] = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=2)}
-    return obstore.store.from_url(f"{scheme}://{bucket}", **options)
+    try:
+        return obstore.store.from_url(f"{scheme}://{bucket}", **options)
+    except (obstore.exceptions.BaseError, ValueError):  # Its text may quote a key's file.
+        raise InputError(
+            f"The settings for {scheme}://{bucket} cannot be used. Check the bucket's name, and "
+            f"the variables that begin with {'AWS_' if scheme == 's3' else 'GOOGLE_'}."
+        ) from None
 
 
 def _aws_credentials(bucket: str) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class Bucket(Store):
         with tempfile.TemporaryDirectory(prefix="rn50-") as scratch:
             for inner in with_retries(requests.below, self._url(name)):
                 (copy := Path(scratch, name, inner)).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(with_retries(requests.get, self._url(f"{name}/{inner}")))
+                copy.write_bytes(self.read(f"{name}/{inner}"))
             yield Path(scratch, name)
 
     def move(self, name: str, target: Store, new_name: str) -> None:

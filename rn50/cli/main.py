@@ -63,7 +63,7 @@ def _start(options: Options, arguments: Sequence[str]) -> None:
         supervisor.supervise(
             lambda: imported("rn50.cli.worker").work(options),
             options.launch(),
-            options.shared_folder(),
+            options.shared_folders(),
             again,
         )
 

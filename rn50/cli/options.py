@@ -160,7 +160,7 @@ class Options:
 
     def add_workdir_flag(self) -> None:
         """Declares `--workdir`, which `run_folder` reads."""
-        self.path("workdir", "DIR", "The run folder or bucket. By default, runs/<config's name>.")
+        self.path("workdir", "DIR", "The run folder or bucket. By default, its config's name in runs/.")
 
     def run_folder(self) -> Path:
         """The folder that `--workdir` names, or else `runs/<config name>`."""
@@ -273,9 +273,11 @@ class Options:
             )
         return dataclasses.replace(launch, least=least)
 
-    def shared_folder(self) -> Path:
-        """A folder that all of the job's processes see: the run's, or else the cache."""
-        return self.run_folder() if self.command == "train" else paths.cache_dir("jobs")
+    def shared_folders(self) -> list[Path]:
+        """The run folder, or else the places that all of a job's processes are likely to see."""
+        if self.command == "train":
+            return [self.run_folder()]
+        return [paths.cache_dir("jobs"), Path(os.environ.get("TMPDIR") or "/tmp")]
 
     def _unknown_flag(self, name: str) -> str:
         keys = [entry.key for entry in settings.entries(Config())]

@@ -59,6 +59,14 @@ def read_memory(root: Path = Path("/")) -> Memory:
     return min(readings, key=lambda reading: reading.free)
 
 
+def serve(parent: int) -> None:
+    """Sets up a child that does one task for `parent`, and leaves the signals to that."""
+    die_with(parent)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    paths.import_own_input_pipeline()
+
+
 def usable_cores() -> int:
     """The cores that this process may use, which a scheduler or a container may have limited."""
     cores = len(os.sched_getaffinity(0))

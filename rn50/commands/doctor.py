@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rn50 import files, paths
+from rn50.buckets.paths import is_in_bucket
 from rn50.cli.options import Options
 from rn50.cluster import nvml
 from rn50.config import Config, settings
@@ -136,7 +137,8 @@ def _findings(
         with checking("run folder"):
             shapes = update.rule.stored_shapes(update.state_shapes, on_host.total)
             RunFolder(folder).require_room(config, shapes)
-            findings.append(Finding("run folder", f"{folder.absolute()} is writable, with room."))
+            found = "can be listed" if is_in_bucket(folder) else "is writable, with room"
+            findings.append(Finding("run folder", f"{folder.absolute()} {found}."))
 
     if all(job.gather("devices found", devices is not None)) and devices:
         with checking("all-reduce"):

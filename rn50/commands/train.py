@@ -5,11 +5,13 @@ import logging
 import os
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from rn50 import files, paths
+from rn50.buckets.paths import is_in_bucket
 from rn50.cli.options import Options
 from rn50.cluster import host
 from rn50.config import Config, advice
@@ -277,7 +279,8 @@ def _suggest_next_steps(options: Options, config: Config) -> None:
         _log.info(_AFTER_THE_DEMO.format(workdir=workdir, data=os.path.relpath(paths.DEMO_DATA)))
     elif config.init_from and (source := locating.locate(config.data)):
         own = f" --config={shlex.quote(options.values.config)}" * bool(config.model.module)
-        weights, page = (shlex.quote(str(path)) for path in (workdir, workdir / files.MISTAKES))
+        near = Path() if is_in_bucket(workdir) else workdir
+        weights, page = (shlex.quote(str(path)) for path in (workdir, near / files.MISTAKES))
         command = f"rn50 eval --weights={weights}{own} {source.flags()} --report={page}"
         _log.info(f"To see its mistakes:\n  {command}")
 

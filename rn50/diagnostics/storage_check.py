@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from input_pipeline.loading.square_store import Squares
+from rn50.buckets.paths import is_in_bucket
 from rn50.cluster import host
 from rn50.config import Config
 from rn50.diagnostics import estimates
@@ -17,6 +18,10 @@ def findings(config: Config, squares: Squares | None, devices: Devices) -> Itera
         return
     usage, size = host.read_memory(), config.data.smallest_size
     found = f"The decoded squares take {in_units(squares.nbytes)}"
+    if is_in_bucket(squares.folder):
+        remedy = "Every epoch fetches them again, so copy them to a local disk if the GPUs wait."
+        yield Finding("squares", f"{found}, in a bucket.", remedy)
+        return
     if squares.nbytes <= usage.free:
         yield Finding("squares", f"{found}, which memory can cache.")
         return

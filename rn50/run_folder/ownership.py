@@ -60,14 +60,9 @@ class Lease:
         if not self._is_taken:
             self.held, self._is_taken = self.named.create().pinned(), True
             self._owner = self.held.read(files.OWNER)
-            owner = files.parse(self._owner, self.held.path / files.OWNER) or {}
-            if is_successor := job.group.succeeds(owner):
+            if is_successor := self._ahead_of(self._owner) > 0:
                 self._seize()
-                self.held.break_lock(_LOCK_FILE)
-            try:
-                self._lock = self.held.lock(_LOCK_FILE, _LOCK_SECONDS)
-            except store.LockedError:
-                raise self._in_use() from None
+            self._take_lock()
             if is_successor:
                 return
         self._owner, holder = self.held.read(files.OWNER), _holder(self.held)
@@ -113,10 +108,30 @@ class Lease:
             f"stopped. {remedy}"
         )
 
+    def _take_lock(self) -> None:
+        """A job that may regroup signs its lock, so that its survivors know whose they break."""
+        if job.group.generation and (self._mark or self._ahead_of(self.held.read(_LOCK_FILE)) > 0):
+            self.held.break_lock(_LOCK_FILE)
+        try:
+            self._lock = self.held.lock(_LOCK_FILE, _LOCK_SECONDS)
+        except store.LockedError:
+            raise self._in_use() from None
+        if self._lock and job.launch.least:
+            self._lock.truncate(0)
+            self._lock.write(
+                files.to_json(files.OWNER, {"holder": "", **job.group.signature}).encode()
+            )
+            self._lock.flush()
+
+    def _ahead_of(self, owner: bytes) -> int:
+        return job.group.ahead_of(files.parse(owner, self.named.path / files.OWNER) or {})
+
     def _seize(self) -> None:
+        if self._ahead_of(self._owner) < 0:  # The job has gone on without this process.
+            raise self._in_use()
         token = uuid.uuid4().hex
         mark: files.Json = {"holder": f"process {os.getpid()} on {job.launch.host}", "token": token}
-        mark |= {"job": job.group.job, "generation": job.group.generation}
+        mark |= job.group.signature
         content = files.to_json(files.OWNER, mark)
         try:
             self.held = self.held.seize(token, files.OWNER, self._owner, content)

@@ -86,21 +86,21 @@ def choose(config: Config) -> Devices:
     neighbours = [task for task in tasks if task.host == me.host]
     hosts = len({task.host for task in tasks})
 
+    # A survivor keeps its own, whichever of its host's tasks are lost.
+    kept = job.group.positions if job.group.generation else None
     if config.platform == "gpu" or any(task.gpus for task in tasks):
         sharers = sorted((gathered[n][1] or 0, n) for n, task in enumerate(tasks) if task == me)
         rank = [process for _, process in sharers].index(job.launch.process)
-        positions = job.group.positions or _share_gpus(config.devices, me, neighbours, rank)
+        positions = kept or _share_gpus(config.devices, me, neighbours, rank)
         _require_usable([gpus[position] for position in positions])
         platform, kind = "gpu", gpus[positions[0]].name
         best = cuda.best_precision(min(task.generation for task in tasks))
     else:
-        positions = job.group.positions or range(
-            _per_task(config.devices or len(neighbours), len(neighbours))
-        )
+        positions = kept or range(_per_task(config.devices or len(neighbours), len(neighbours)))
         platform, kind, best = "cpu", "CPU", "float32"
     precision = best if config.precision == "auto" else config.precision
     cores = host.share_of_cores(mask, [own for *_, name, own in gathered if name == launch.host])
-    job.remember(positions=list(positions))  # A survivor keeps its own, whichever tasks are lost.
+    job.remember(positions=list(positions))
     hides_peers = len({(task.host, task.view) for task in tasks}) > hosts
     return Devices(
         platform,

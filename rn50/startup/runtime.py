@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import jax
 from jax._src import distributed, xla_bridge
-from jaxlib import _jax
+from jax._src.lib import _jax
 
 from rn50 import paths
 from rn50.cluster.launchers import join_address

@@ -137,6 +137,8 @@ class Arbiter:
     def _start_vote(self, stop_reason: str | None) -> None:
         """To act at one step, all hold still and say where they are. The furthest one decides."""
         self._stop_reason = self._stop_reason or stop_reason
+        if stop_reason:
+            self._broadcast("stopping")  # A loss may keep the vote from ending.
         if not self.all_arrived.is_set():
             self._stop_at_once()
         elif self._held is None:
@@ -206,9 +208,10 @@ class Arbiter:
             f"stalled while {last.heartbeat.doing}: no progress for {overdue.idle_seconds} s "
             f"({overdue.timeout_key})."
         )
-        if others and last.heartbeat.on_devices and advance(others[-1]) == advance(last):
-            hint = "None is behind, which points at a device or the interconnect: try rn50 doctor."
-            return Outcome.interrupted(f"Every process {stalled} {hint}", None)
+        if others and advance(others[-1]) == advance(last):
+            hint = " None is behind, which points at a device or the interconnect: try rn50 doctor."
+            cause = f"Every process {stalled}{hint * last.heartbeat.on_devices}"
+            return Outcome.interrupted(cause, None)
         return Outcome.interrupted(f"{last.name} {stalled}", last.process)
 
     def _fault(self, outcome: Outcome, died: bool = False) -> None:

@@ -30,9 +30,15 @@ class Group:
         """Takes the fields that `vars` has given another process, by way of JSON."""
         vars(self).update(fields, peers=[Peer(*peer) for peer in fields["peers"]])
 
-    def succeeds(self, owner: dict[str, Any]) -> bool:
-        """Whether the owner of a run folder is this same job, before it regrouped."""
-        return owner.get("job") == self.job and owner.get("generation", 0) < self.generation
+    @property
+    def signature(self) -> dict[str, Any]:
+        """What it leaves in a run folder that it has."""
+        return {"job": self.job, "generation": self.generation}
+
+    def ahead_of(self, signature: dict[str, Any]) -> int:
+        """How often this job has regrouped since it left that signature. For another's, it is 0."""
+        is_own = self.job and signature.get("job") == self.job
+        return self.generation - int(signature.get("generation", 0)) if is_own else 0
 
     def settle_losses(self, step: int) -> list[dict[str, Any]]:
         """Notes what the latest losses have cost, now that the run resumes there. Returns them."""

@@ -9,7 +9,7 @@ import contextlib
 import hmac
 import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from rn50.errors import InputError
 from rn50.store import Store, naming_errors
@@ -26,10 +26,10 @@ class UnprovenError(ConnectionError):
 
 
 class Secret:
-    """The secret of the `job` that a launcher names. Without a `value`, it lies in `folder`."""
+    """The secret of the `job` that a launcher names. Without a `value`, it lies in `folders`."""
 
-    def __init__(self, folder: Store, job: str = "", value: str | None = None) -> None:
-        self.folder, self.value = folder, value or os.environ.get(VARIABLE)
+    def __init__(self, folders: Sequence[Store], job: str = "", value: str | None = None) -> None:
+        self.folders, self.value = folders, value or os.environ.get(VARIABLE)
         self.refusals = 0  # Of callers that could not prove themselves.
         self._job, self._name = job, secrets.token_bytes(_BYTES)
 
@@ -37,8 +37,8 @@ class Secret:
     def remedy(self) -> str:
         """What to do about a process of the job's own that was refused."""
         return (
-            f"Check that every host has the same rn50 and sees {self.folder.path}, or give them "
-            f"all the same {VARIABLE}. Give each job its own port."
+            f"Check that every host has the same rn50 and sees {self.folders[0].path}, or give "
+            f"them all the same {VARIABLE}. Give each job its own port."
         )
 
     @contextlib.asynccontextmanager
@@ -48,9 +48,7 @@ class Secret:
             yield
             return
         value, stack = secrets.token_hex(_BYTES), contextlib.ExitStack()
-        with naming_errors(InputError, self.folder.path):
-            file = self.folder.holding(_file(self._name), value)
-            await asyncio.to_thread(stack.enter_context, file)
+        await asyncio.to_thread(self._write, value, stack)
         self.value = value
         try:
             yield
@@ -113,10 +111,23 @@ class Secret:
             os.fsencode(value), challenges + f"{role} {self._job}".encode(), "sha256"
         )
 
+    def _write(self, value: str, stack: contextlib.ExitStack) -> None:
+        """Only the last of the folders has to take it."""
+        for folder in self.folders:
+            is_needed = folder is self.folders[-1]
+            with (
+                naming_errors(InputError, folder.path)
+                if is_needed
+                else contextlib.suppress(OSError)
+            ):
+                stack.enter_context(folder.holding(_file(self._name), value))
+
     def _read(self, name: bytes) -> str:
-        with contextlib.suppress(PermissionError):  # It is another user's.
-            self.folder.refresh()
-            return self.folder.read(_file(name)).decode(errors="replace")
+        for folder in self.folders:
+            folder.refresh()
+            with contextlib.suppress(PermissionError):  # It is another user's.
+                if found := folder.read(_file(name)):
+                    return found.decode(errors="replace")
         return ""
 
 

@@ -81,8 +81,7 @@ class Journal:
             self._point_to_details(outcome)
         if outcome.cause:
             self.note(outcome.cause)
-        # Process 0 may be gone, and then process 1 speaks for the job.
-        if self._process == 0 or (self._process == 1 and outcome.culprit == 0):
+        if 0 in (self._process, outcome.culprit):  # Process 0 may be gone, with all of its host.
             self._write_status(outcome)
         if self._process == 0 and outcome.state == "failed":
             self._later(self._remove_partial_checkpoints)

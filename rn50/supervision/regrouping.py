@@ -49,7 +49,7 @@ async def regroup(
 
     It raises `LeftOutError` if they go on without this process.
     """
-    folder, name = run / files.REGROUPINGS, f"{group.job}-{group.generation + 1}.json"
+    folder = run / "regroupings" / f"{group.job}-{group.generation + 1}"
     since = datetime.datetime.now().astimezone() - datetime.timedelta(seconds=last.idle_seconds)
     loss = {"cause": outcome.reason, "step": last.step or 0}
     loss["time"] = since.isoformat(timespec="seconds")
@@ -68,13 +68,13 @@ async def regroup(
             _FOR_THE_FIRST_SECONDS * (roll.present[0].id != launch.id)
             + _FOR_A_LARGER_SIDE_SECONDS * (len(roll.silent) > len(roll.present))
         )
-        content = files.to_json(files.REGROUPINGS, _proposal(launch, group, roll, loss))
-        await asyncio.to_thread(lambda: folder.create().write_once(name, content))
+        content = files.to_json(files.SURVIVORS, _proposal(launch, group, roll, loss))
+        await asyncio.to_thread(folder.write_once, files.SURVIVORS, content)
         await asyncio.sleep(_FOR_THE_FIRST_SECONDS)  # Another's may not be visible yet.
 
     def read() -> files.Json | None:
         folder.refresh()
-        return files.parse(folder.read(name), folder.path)
+        return files.read_json(folder, files.SURVIVORS)
 
     proposing, agreed, is_over = asyncio.create_task(propose()), None, False
     with contextlib.suppress(OSError, RunError):  # Without the run folder, it cannot go on.

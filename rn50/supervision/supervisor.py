@@ -45,31 +45,32 @@ _LAST_WORD = "import pickle, sys; pickle.load(sys.stdin.buffer)(sys.argv[1])"
 _LAST_WORD_SECONDS = 15
 
 
-def supervise(work: Work, launch: Launch, shared: Path, again: Sequence[str]) -> NoReturn:
-    """Runs `work` in a child, and exits as the whole job has ended. All see the `shared` folder.
+def supervise(work: Work, launch: Launch, shared: Sequence[Path], again: Sequence[str]) -> NoReturn:
+    """Runs `work` in a child, and exits as the whole job has ended. See `Secret` for `shared`.
 
     The survivors of a lost host start the command `again`. So does a job of one process, after an
     image has crashed the decoder.
     """
     launch, group = regrouping.inherited(launch)
     worker = Worker(work, launch, group)
-    journal, secret = Journal(launch, group), Secret(store_at(shared), launch.job)
+    journal, secret = Journal(launch, group), Secret([*map(store_at, shared)], launch.job)
     supervisor, loop = _Supervisor(worker, journal, launch, group, secret), asyncio.new_event_loop()
     outcome = loop.run_until_complete(supervisor.run())
 
-    def start_again(place: Launch, why: str) -> NoReturn:
-        journal.note(why)
-        journal.drain()
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The next program handles them.
+    def start_again(place: Launch) -> NoReturn:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        loop.run_until_complete(asyncio.sleep(0.01))  # It handles those that have come meanwhile.
+        if supervisor.is_stopping.is_set():
+            signal.raise_signal(signal.SIGTERM)  # It stays pending, for the next program.
         handed_on = regrouping.handed_on(place, group, secret.value)
         os.execve(again[0], list(again), _environment() | handed_on)
 
     try:
         if place := loop.run_until_complete(supervisor.regroup(outcome)):
-            start_again(
-                place,
-                f"{group.losses[-1]['cause']} Going on with {count_of(place.count, 'process')}.",
-            )
+            survivors = count_of(place.count, "process")
+            journal.note(f"{group.losses[-1]['cause']} Going on with {survivors}.")
+            journal.drain()
+            start_again(place)
     except regrouping.LeftOutError:
         journal.say(f"The job has gone on without {in_a_sentence(launch.name)}, which now ends.")
         journal.drain()
@@ -84,17 +85,10 @@ def supervise(work: Work, launch: Launch, shared: Path, again: Sequence[str]) ->
         outcome = outcome._replace(cause=f"{image} crashes the decoder. Remove or replace it.")
     if is_skipped and launch.count == 1:
         journal.close(outcome._replace(cause=f"{cause} Starting again."))
-        os.execve(again[0], list(again), _environment() | regrouping.handed_on(launch, group, None))
+        start_again(launch)
     journal.close(outcome)
     for action in filter(None, supervisor.last_words.values()):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            subprocess.run(
-                [sys.executable, "-P", "-c", _LAST_WORD, outcome.state],
-                input=base64.b64decode(action),
-                capture_output=True,
-                timeout=_LAST_WORD_SECONDS,
-                env=_environment(),
-            )
+        _say_last_word(base64.b64decode(action), outcome.state)
     os._exit(outcome.exit_code_for(launch.process))  # A thread may be stuck on a file system.
 
 
@@ -106,7 +100,7 @@ class _Supervisor:
     ) -> None:
         self.last_words: dict[str, str | None] = {}  # See `job.at_exit`.
         self._group, self._secret, self._links = group, secret, Links(launch, group, secret)
-        self._is_stopping = asyncio.Event()
+        self.is_stopping = asyncio.Event()
         self._beats = 0
         self._worker = worker
         self._journal = journal
@@ -151,13 +145,13 @@ class _Supervisor:
 
     async def regroup(self, outcome: Outcome) -> Launch | None:
         """As `regrouping.regroup`, if the job may go on and nobody asks it to stop."""
-        if self._is_stopping.is_set() or not regrouping.may_go_on(
+        if self.is_stopping.is_set() or not regrouping.may_go_on(
             outcome, self._launch, self._group
         ):
             return None
-        job = self._launch, self._group, self._links, self._secret.folder
+        job = self._launch, self._group, self._links, self._secret.folders[0]
         agreeing = asyncio.create_task(regrouping.regroup(outcome, self._heartbeat, *job))
-        stopping = asyncio.create_task(self._is_stopping.wait())
+        stopping = asyncio.create_task(self.is_stopping.wait())
         await asyncio.wait([agreeing, stopping], return_when=asyncio.FIRST_COMPLETED)
         return agreeing.result() if agreeing.done() else None
 
@@ -187,7 +181,8 @@ class _Supervisor:
                         self._may_go.set()
                         if stop_reason:
                             self._stop_agreed.set()
-                            self._is_stopping.set()
+                    case ["stopping"]:
+                        self.is_stopping.set()
                     case ["verdict", outcome]:
                         self._decide(Outcome(*outcome))
         self._decide(was_lost(self._leader_name(), 0, self._heartbeat, leaders_memory))
@@ -301,7 +296,7 @@ class _Supervisor:
 
     def _on_signal(self, number: int) -> None:
         reason = f"{self._launch.name} got {signal.Signals(number).name}."
-        self._is_stopping.set()
+        self.is_stopping.set()
         self._interrupts += number == signal.SIGINT
         if self._arbiter is None or self._interrupts > 1:
             outcome = Outcome.of(StoppedError(f"{reason} Stopped without saving. {HOW_TO_RESUME}"))
@@ -354,3 +349,15 @@ class _Supervisor:
 
 def _environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # rn50 may not be installed.
+
+
+def _say_last_word(pickled: bytes, state: str) -> None:
+    command = sys.executable, "-P", "-c", _LAST_WORD, state
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        subprocess.run(
+            command,
+            input=pickled,
+            capture_output=True,
+            timeout=_LAST_WORD_SECONDS,
+            env=_environment(),
+        )

@@ -187,3 +187,20 @@ def test_once_a_store_has_been_seized_its_last_owner_can_change_nothing(tmp_path
                 change()
     assert jobs.snapshot(tmp_path) == before
     assert sorted(Store(tmp_path).names()) == [".job-new", "3", "owner", "rows"]
+
+
+def test_a_rename_that_lands_and_reports_an_error_loses_nothing(tmp_path, monkeypatch):
+    def unlucky(source, target):
+        os.replace(source, target)
+        if target.is_dir():
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    monkeypatch.setattr(type(tmp_path), "replace", unlucky)
+    write_folder(Store(tmp_path), "3")
+    assert (Store(tmp_path).names(), Store(tmp_path / "3").read("c")) == (["3"], b"c")
+
+
+def test_of_several_that_write_once_the_first_is_kept(tmp_path):
+    for content in ("first", "second"):
+        Store(tmp_path / "claims/1").write_once("file", content)
+    assert [path.read_text() for path in tmp_path.glob("claims/*/*")] == ["first"]

@@ -5,7 +5,9 @@ import pytest
 
 from rn50.cluster import launchers
 from rn50.errors import InputError
-from rn50.supervision import arbiter
+from rn50.supervision import meeting
+from rn50.supervision.group import Group
+from rn50.supervision.handshake import Secret
 
 SRUN = {
     "SLURM_JOB_ID": "77",
@@ -92,8 +94,8 @@ def test_open_mpi_on_several_hosts_meets_through_a_file_that_is_then_removed(tmp
     leader = dataclasses.replace(other, process=0, host="127.0.0.1")
 
     async def meet():
-        visiting = asyncio.create_task(arbiter.visit(other))
-        async with arbiter.hosting(leader):
+        visiting = asyncio.create_task(meeting.visit(other, Group(), Secret([], value="ours")))
+        async with meeting.hosting(leader, Group(), Secret([], value="ours")):
             channel = await asyncio.wait_for(visiting, 30)
             channel.send("hello", 3, 4, "a visitor")
             reply = await asyncio.wait_for(anext(channel.messages()), 30)

@@ -72,7 +72,7 @@ def test_with_no_file_locks_it_saves_and_a_second_job_is_refused(
 
 def test_but_a_dead_jobs_folder_is_taken(tmp_path, monkeypatch):
     monkeypatch.setattr(ownership, "_SILENCE_SECONDS", 0.1)
-    run, lease = Store(tmp_path), ownership.Lease(tmp_path)
+    run, lease = Store(tmp_path), ownership.Lease(Store(tmp_path))
     files.write_json(run, files.OWNER, {"holder": "process 1 on a host"})
     files.write_json(run, files.STATUS, {"state": "running"})
     lease.take()

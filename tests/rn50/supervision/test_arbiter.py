@@ -37,7 +37,7 @@ class Member:
 
 def verdict_after(events, count=3):
     async def play():
-        arbiter = Arbiter(Launch(count=count), Group(), Secret(Store(Path())))
+        arbiter = Arbiter(Launch(count=count), Group(), Secret([Store(Path())]))
         members = [Member(arbiter, process, count) for process in range(count)]
         await asyncio.sleep(0)
         await events(arbiter, members)
@@ -95,3 +95,14 @@ def test_a_leader_that_hears_nobody_names_them_all():
     assert verdict_after(events).cause.startswith(
         "Process 1 and process 2 have not answered for 30"
     )
+
+
+def test_a_stall_that_all_share_is_no_lost_process():
+    async def events(arbiter, members):
+        for member in members:
+            await member.say("beat", Heartbeat("reading data", 3, timeout_key="stall_timeout"), "")
+        arbiter._check_members()
+
+    verdict = verdict_after(events)
+    assert verdict.cause.startswith("Every process stalled while reading data")
+    assert verdict.culprit is None

@@ -36,6 +36,11 @@ def assert_no_orphans(*tasks):
     jobs.wait_for(lambda: not any(task.survivors() for task in tasks), seconds=10)
 
 
+def has_met_the_others(task):
+    connections = psutil.Process(task.process.pid).net_connections()
+    return any(connection.status == psutil.CONN_LISTEN for connection in connections)
+
+
 def paused_job(folders, workdir, **settings):
     """Two processes, in the middle of training."""
     flag = workdir.with_name("paused")
@@ -153,6 +158,8 @@ def test_a_soak_of_kills_never_leaves_a_run_that_cannot_resume(tmp_path):
             resumed += f"Resuming from step {saved}." in tasks[0].out
             assert saved == 0 or f"Resuming from step {saved}." in tasks[0].out
         else:
+            if count > 1:  # One that never arrives is bad set-up, and is waited for.
+                jobs.wait_for(functools.partial(has_met_the_others, tasks[1]), *tasks)
             time.sleep(rng.uniform(0.1, 1.5))
         victim = rng.choice(tasks)
         os.killpg(victim.process.pid, signal.SIGKILL)

@@ -24,10 +24,10 @@ def verdict_despite(intrusion, folder):
 
     async def play():
         launch = Launch(count=2, port=jobs.free_port(), job="7.0")
-        async with meeting.hosting(launch, Group(), Secret(Store(folder), "7.0")) as own:
+        async with meeting.hosting(launch, Group(), Secret([Store(folder)], "7.0")) as own:
             own.send("hello", 0, 2, "Process 0")
             await intrusion(launch)
-            other = await meeting.visit(launch, Group(), Secret(Store(folder), "7.0"))
+            other = await meeting.visit(launch, Group(), Secret([Store(folder)], "7.0"))
             other.send("hello", 1, 2, "Process 1")
             for channel in (own, other):
                 channel.send("gather", "end", Outcome("finished"))
@@ -56,7 +56,7 @@ def test_junk_and_well_formed_messages_from_a_stranger_change_nothing(tmp_path, 
 def test_another_job_on_the_port_is_refused_and_told_why(difference, tmp_path, monkeypatch):
     monkeypatch.setattr(meeting, "_MOST_REFUSALS", 1)
     folder = Store(tmp_path / ("other" if difference == "folder" else "run"))
-    secret = Secret(folder, "8.0" if difference == "job" else "7.0")
+    secret = Secret([folder], "8.0" if difference == "job" else "7.0")
     secret.value = "a guess" if difference == "secret" else None
 
     async def intrusion(launch):
@@ -69,7 +69,7 @@ def test_another_job_on_the_port_is_refused_and_told_why(difference, tmp_path, m
 def test_an_id_out_of_range_changes_nothing(tmp_path):
     async def intrusion(launch):
         for process in (-1, 2, 99):
-            channel = await meeting.visit(launch, Group(), Secret(Store(tmp_path), "7.0"))
+            channel = await meeting.visit(launch, Group(), Secret([Store(tmp_path)], "7.0"))
             channel.send("hello", process, 2, "A stray")
             assert [message async for message in channel.messages()] == []
 
@@ -103,7 +103,7 @@ def test_an_impostor_at_the_arbiters_address_is_not_believed_and_learns_no_secre
 
     async def play():
         async with await asyncio.start_server(impostor, LOOPBACK, port := jobs.free_port()):
-            await Secret(Store(tmp_path), value="ours").call(LOOPBACK, port, "arbiter 0")
+            await Secret([Store(tmp_path)], value="ours").call(LOOPBACK, port, "arbiter 0")
 
     with pytest.raises(UnprovenError):
         asyncio.run(asyncio.wait_for(play(), 60))

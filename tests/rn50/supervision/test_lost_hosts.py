@@ -9,6 +9,13 @@ import time
 import numpy as np
 import pytest
 
+from rn50.cluster.launchers import Launch
+from rn50.errors import InputError
+from rn50.run_folder import ownership
+from rn50.run_folder.ownership import Lease
+from rn50.store import Store
+from rn50.supervision import job
+from rn50.supervision.group import Group
 from tests.support import jobs, s3
 
 pytestmark = pytest.mark.faults
@@ -143,3 +150,22 @@ def test_more_than_there_are_is_refused(tmp_path):
         "more than this job's 1"
         in jobs.train("synthetic", tmp_path, "--min_processes=2").expect(2).err
     )
+
+
+def test_survivors_break_only_their_own_leaders_lock_and_it_cannot_take_the_folder_back(
+    tmp_path, monkeypatch
+):
+    def lease_of(name, generation):
+        monkeypatch.setattr(job, "group", Group(name, generation))
+        return Lease(Store(tmp_path))
+
+    monkeypatch.setattr(job, "launch", Launch(least=1))
+    monkeypatch.setattr(ownership, "_LOCK_SECONDS", 0)
+    (frozen := lease_of("ours", 0)).take()  # It has not marked the folder yet.
+    with pytest.raises(InputError, match="in use"):
+        lease_of("another", 1).take()
+    (survivors := lease_of("ours", 1)).share()
+    lease_of("ours", 0)
+    with pytest.raises(InputError, match="in use"):
+        frozen.share()
+    survivors.require_own()

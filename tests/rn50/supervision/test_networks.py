@@ -1,4 +1,4 @@
-"""On a faulty network a job trains on, or ends in bounded time and names the hosts and the cause."""
+"""On a faulty network a job trains on, or ends in bounded time, naming the hosts and the cause."""
 
 import pytest
 

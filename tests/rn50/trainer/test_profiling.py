@@ -3,6 +3,7 @@ import pytest
 
 from rn50.config import ProfileConfig
 from rn50.loop.monitoring import ProfileWindow
+from rn50.store import Store
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ from rn50.loop.monitoring import ProfileWindow
     ],
 )
 def test_when_the_profile_starts_and_stops(monkeypatch, tmp_path, after_step, steps, expected):
-    window, calls = ProfileWindow(ProfileConfig(after_step=after_step), tmp_path, 20), []
+    window, calls = ProfileWindow(ProfileConfig(after_step=after_step), Store(tmp_path), 20), []
     for name in ("start_trace", "stop_trace"):
         monkeypatch.setattr(jax.profiler, name, lambda *_: calls.append(step))
     for step in steps:
