@@ -39,7 +39,7 @@ help:
 	@echo "make test-cluster  those, and a real Slurm, mpirun, torchrun and S3 (installs them; as root)"
 	@echo "make test-cuda     compile for GPUs without one (installs 6 GB of CUDA wheels)"
 	@echo "make test-gpu      the real trainer on this machine's GPUs, or in small on its CPU"
-	@echo "make test-recipes  run, resume and compile every shipped config and example (the same wheels)"
+	@echo "make test-recipes  run, resume and compile every shipped config and example, and build the container"
 
 setup: $(READY)
 

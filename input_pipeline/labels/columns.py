@@ -1,6 +1,7 @@
 """Which of a table's columns are the images, the classes and the split."""
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -222,10 +223,23 @@ def _grid(rows: list[Row], path: Path, lookup: Lookup, image: int) -> Grid | Non
             grid.above.append(row[1])
     # Where names have no extension, the first rows may be of missing images, and no header.
     headers = [n for n, cells in enumerate(grid.above) if IMAGE_HEADER.fullmatch(cells[image])]
-    if headers:
-        grid.spare[:0] = [(0, cells) for cells in grid.above[headers[-1] + 1 :]]
-        del grid.above[headers[-1] + 1 :]
+    first = headers[-1] + 1 if headers else len(grid.above)
+    while not headers and first and grid.rows and _is_like_the_rows(grid.above[first - 1], grid):
+        first -= 1
+    grid.spare[:0] = [(0, cells) for cells in grid.above[first:]]
+    del grid.above[first:]
     return grid if grid.rows else None
+
+
+def _is_like_the_rows(cells: list[str], grid: Grid) -> bool:
+    """Whether it has a name that is numbered as the images' are, or a class that they have."""
+    digits = functools.partial(re.sub, r"\d+", "0")
+    name, own = cells[grid.image], list(filter(None, cells))
+    if len(cells) != len(grid.rows[0][1]) or own == list(map(str, range(len(own)))):  # As pandas'.
+        return False
+    is_numbered = "0" in digits(name) and digits(name) in map(digits, grid.values(grid.image))
+    words = (c for c in grid.others() if cell(cells, c).isalpha() and text.truth(cells[c]) is None)
+    return is_numbered or any(cells[column] in grid.values(column) for column in words)
 
 
 def _image_column(

@@ -125,9 +125,21 @@ class Anywhere(Lookup):
         if len(found) > 1:
             role = next(filter(None, map(self._role_of, _parts(path)[:-1])), role)
             at_home = [example for example in found if role and self.homes[example] == role]
-            tops = {e: self._role_of(self.images[e].partition("/")[0], exactly=True) for e in found}
-            return at_home or [e for e in found if role and tops[e] == role] or found
+            return at_home or [e for e in found if role and self._top(e) == role] or found
+        # Where the splits share names, a missing training image is not its namesake in validation.
+        if found and role and self._splits_share_names and len(_parts(path)) == 1:
+            home = self.homes[found[0]] or self._top(found[0])
+            return [] if {role, home} == {names.TRAIN, names.VALIDATION} else found
         return found
+
+    def _top(self, example: int) -> str | None:
+        return self._role_of(self.images[example].partition("/")[0], exactly=True)
+
+    @functools.cached_property
+    def _splits_share_names(self) -> bool:
+        namesakes = (found for tail, found in self._by_tail.items() if len(tail) == 1 < len(found))
+        homes = ({self.homes[e] or self._top(e) for e in found} for found in namesakes)
+        return any(own >= {names.TRAIN, names.VALIDATION} for own in homes)
 
     def _file_at(self, name: str) -> list[int]:
         for base in dict.fromkeys((self._root, self.table_folder)) if names.is_image(name) else ():

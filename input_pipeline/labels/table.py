@@ -131,6 +131,7 @@ def read(
     needs_class = bool(chosen) or is_label_studios or not (options.labels or split is not None)
 
     entries: dict[int, Entry] = {}
+    missing = table_checks.missing_images(grid, split, options)
     for done, (line, cells) in enumerate(grid.rows, 1):
         if done % _ROWS_A_REPORT == 0:
             scan.progress(f"Reading {path.name}", done, len(grid.rows))
@@ -139,7 +140,10 @@ def read(
         if split is not None and not roles[value]:
             raise splits.unknown(where, value)
         own_role = roles.get(value)
-        if len(found := lookup.find(name, own_role or role)) > 1:
+        if not (found := lookup.find(name, own_role or role)):
+            missing.append(name)
+            continue
+        if len(found) > 1:
             one, other = (lookup.images[example] for example in found[:2])
             raise DataError(
                 f"{where}: {name} could be {one} or {other}. Give its whole name, "
@@ -171,8 +175,8 @@ def read(
     taken = {entry.line: lookup.images[example] for example, entry in entries.items()}
     ambiguities += table_checks.on_images(grid, taken, options)
     ambiguities += table_checks.on_classes(grid, named, options)
-    missing = table_checks.missing_images(grid, split, options)
-    return Labels(path, entries, list(_remarks(grid, chosen, split, ids)), ambiguities, missing)
+    remarks = list(_remarks(grid, chosen, split, ids))
+    return Labels(path, entries, remarks, ambiguities, missing) if entries else None
 
 
 def grid_of(

@@ -85,6 +85,16 @@ def on_columns(
             f"{grid.path}, line {long[0][0]}: it goes on past the last heading, and only its first "
             f"class would be read. If an image has several, {multi_label.REMEDY}.",
         )
+    header = [own for own in re.split(r"\s*[,;|\t]\s*", ",".join([[], *grid.above][-1])) if own]
+    has_more = len(header) > 1 + len(grid.others()) and any(
+        map(columns.IMAGE_HEADER.fullmatch, header)
+    )
+    if has_more and options.labels and not (chosen or grid.is_label_studios or options.class_level):
+        yield Ambiguity(
+            "empty_labels",
+            f"{grid.path} has the headings {', '.join(header)[:200]}, and no label under any, so "
+            "each image's folder would be its class. Fill the labels in, or remove that column.",
+        )
     if len(chosen) == 1 and not options.label_column:
         yield from _on_rival_columns(grid, chosen[0])
     if not options.ignores_splits and split is None:

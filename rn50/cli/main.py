@@ -13,7 +13,7 @@ from rn50.cli.options import Options
 from rn50.cluster import allocator
 from rn50.errors import InputError, RunError
 from rn50.startup import environment
-from rn50.supervision import supervisor
+from rn50.supervision import lifecycle
 from rn50.version import VERSION
 
 _PURPOSE = "A data-parallel JAX trainer for ResNet-50 on ImageNet."
@@ -60,7 +60,7 @@ def _start(options: Options, arguments: Sequence[str]) -> None:
     else:
         crashes.keep_record(paths.cache_dir("crashes"))
         again = [sys.executable, "-m", "rn50", options.command, *arguments]
-        supervisor.supervise(
+        lifecycle.supervise(
             lambda: imported("rn50.cli.worker").work(options),
             options.launch(),
             options.shared_folders(),

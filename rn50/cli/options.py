@@ -160,7 +160,9 @@ class Options:
 
     def add_workdir_flag(self) -> None:
         """Declares `--workdir`, which `run_folder` reads."""
-        self.path("workdir", "DIR", "The run folder or bucket. By default, its config's name in runs/.")
+        self.path(
+            "workdir", "DIR", "The run folder or bucket. By default, its config's name in runs/."
+        )
 
     def run_folder(self) -> Path:
         """The folder that `--workdir` names, or else `runs/<config name>`."""

@@ -283,3 +283,39 @@ def test_two_columns_of_classes_are_refused_unless_they_agree(tmp_path):
     table(path, header, *((file, f"batch {n % 2}", name) for n, (file, name) in enumerate(rows)))
     assert "has the columns label and class, which differ" in (said := refusal(path))
     assert rows_of(obeying(path, said), root)[0] == sorted(rows)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_column_of_labels_that_is_wholly_empty_is_not_replaced_by_the_folders(
+    separator, tmp_path
+):
+    rows = photos(tmp_path, "{name}/img_{n}.jpg")
+    lines = [f"image{separator}species", *(f"{file}{separator}" for file, _ in rows)]
+    path = put(tmp_path / "list.csv", "\n".join(lines))
+    assert "no label under any" in refusal(path)
+    assert rows_of(read(path, accept="empty_labels"), tmp_path)[0] == sorted(rows)
+    table(path, ["Exported on Monday, by the lab"], ["image"], *([file] for file, _ in rows))
+    assert rows_of(read(path), tmp_path)[0] == sorted(rows)
+
+
+@pytest.mark.parametrize("header", [[], [("specimen", "kind")], [("0", "1")]])
+@pytest.mark.parametrize("lost", [("img_99", "moth"), ("unsorted", "ant")])
+def test_a_missing_first_image_without_an_extension_is_no_title(header, lost, tmp_path):
+    rows = photos(tmp_path, "img_{n}.jpg")
+    bare = [(file.removesuffix(".jpg"), name) for file, name in rows]
+    assert rows_of(read(table(tmp_path / "t.csv", *header, *bare)), tmp_path)[0] == sorted(rows)
+    assert f"not there (1, such as {lost[0]})" in refusal(
+        table(tmp_path / "t.csv", *header, lost, *bare)
+    )
+
+
+def test_a_missing_training_image_is_not_its_namesake_among_the_validation_images(tmp_path):
+    train, held = photos(tmp_path, "train/{n}.jpg"), photos(tmp_path, "val/{n}.jpg", VAL)
+    rows = [
+        (file.partition("/")[2], name, file.partition("/")[0]) for file, name in train + held[:4]
+    ]
+    path = table(tmp_path / "t.csv", ("image", "label", "split"), *rows)
+    (tmp_path / "train/5.jpg").unlink()
+    assert "not there (1, such as 5.jpg)" in refusal(path)
+    found = rows_of(read(path, accept="missing_images"), tmp_path)
+    assert found == [sorted(set(train) - {train[5]}), sorted(held[:4])]
