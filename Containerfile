@@ -14,10 +14,8 @@ RUN apt-get update \
 
 ARG EXTRAS=cuda,buckets
 COPY . /opt/rn50/source
-# It has the versions that the tests run on. A constraint may name no extra.
 RUN python3 -m venv /opt/rn50 \
- && sed 's/\[.*\]//' /opt/rn50/source/requirements.txt >/opt/rn50/constraints.txt \
- && /opt/rn50/bin/pip install --no-cache-dir --constraint=/opt/rn50/constraints.txt "/opt/rn50/source[${EXTRAS}]"
+ && /opt/rn50/bin/pip install --no-cache-dir "/opt/rn50/source[${EXTRAS}]"
 
 ENV PATH=/opt/rn50/bin:/usr/local/bin:/usr/bin:/bin NVIDIA_DRIVER_CAPABILITIES=compute,utility
 WORKDIR /work

@@ -59,7 +59,7 @@ def _dispatch(address: str, process: int) -> None:
     from rn50.startup.devices import Devices
     from rn50.training.step import StepMetrics
 
-    coordinator = runtime.Coordinator(address, address, process, 2, "127.0.0.1")
+    coordinator = runtime.Coordinator(address, process, 2, "127.0.0.1")
     devices = runtime.start(Devices("cpu", (0, 1), "CPU", "float32", processes=2), coordinator)
     shapes = update_of(Config(), 1000, 1_281_167, "float32").state_shapes
     replicas = Replicas(shapes, devices)

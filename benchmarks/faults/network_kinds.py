@@ -81,10 +81,11 @@ def wrong_set_up(victim: Victim, say: Say) -> None:
 def lost_host(victim: Victim, say: Say) -> None:
     """Two of three hosts go on. If the third comes back, it learns so and ends."""
     how = victim.rng.choice(["is killed", "is frozen", "vanishes", "is parted", "only hears"])
-    host, moment, before = victim.rng.randrange(3), _moment(victim), victim.processes
+    host, moment = victim.rng.randrange(3), _moment(victim)
+    before = victim.processes, victim.devices
     say(f"host{host} of three {how} at {moment}, with --min_processes")
     _halt(victim)
-    victim.processes, victim.is_exact = 3, False
+    victim.processes, victim.devices, victim.is_exact = 3, 1, False
     victim.flags = [f"--min_processes={victim.rng.choice([1, 2])}"]
     job = victim.reach(moment)
     if how in ("is killed", "is frozen"):
@@ -97,7 +98,7 @@ def lost_host(victim: Victim, say: Say) -> None:
     job.await_that(lambda: job.codes[host] is not None, DEADLINE, "The lost host has not ended.")
     job.send(signal.SIGTERM, "all", 0)
     codes = [-signal.SIGKILL.value if (n, how) == (host, "is killed") else 75 for n in range(3)]
-    victim.processes, victim.flags = before, []
+    (victim.processes, victim.devices), victim.flags = before, []
     found, _ = victim.await_end()
     require(found == codes and not is_over, f"The exit codes were {found}, and not {codes}.")
 
@@ -145,7 +146,7 @@ def _on_several_hosts(victim: Victim) -> int:
     """Returns one of them."""
     if victim.processes == 1:
         _halt(victim)
-        victim.processes, victim.is_exact = 2, False
+        victim.processes, victim.devices, victim.is_exact = 2, 1, False
     return victim.rng.randrange(victim.processes)
 
 

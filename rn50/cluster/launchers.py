@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from rn50.cluster.network import is_hidden
 from rn50.errors import InputError
 from rn50.store import Store
 
@@ -67,15 +68,10 @@ class Launch:
         """The address on which process 0 listens, so that the others can reach it."""
         name = self.coordinator_host()
         address = str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
-        # Many systems map a host's own name to loopback, which hides the address that others know.
-        if ipaddress.ip_address(address).is_loopback and name not in (address, "localhost"):
-            return "0.0.0.0"
+        # A host may find its own name at loopback or at docker0, where no other host does.
+        if is_hidden(address) and name not in (address, "localhost"):
+            return _EVERY_INTERFACE
         return address
-
-
-def join_address(host: str, port: int) -> str:
-    """`HOST:PORT`, with an IPv6 address in brackets."""
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def port_for(job: str) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rn50.cluster import host, nvml
+from rn50.cluster.network import interfaces
 from rn50.config import Config
 from rn50.errors import InputError
 from rn50.startup import transport
@@ -107,7 +108,7 @@ def _locked_memory(matters: bool) -> Finding:
 
 
 def _interfaces(configured: str | None, wanted: str | None) -> Finding:
-    up = transport.interfaces()
+    up = interfaces()
     found = f"The interfaces that are up are {', '.join(up) or 'none'}."
     if wanted and not any(_matches(name, wanted) for name in up):
         from_config = wanted == f"={configured}"

@@ -6,7 +6,6 @@ import logging
 import os
 import platform
 import re
-import socket
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
 from rn50 import paths
-from rn50.cluster.launchers import join_address
+from rn50.cluster.network import free_port, join_address
 from rn50.errors import InputError
 from rn50.startup import environment
 from rn50.startup.devices import Devices
@@ -29,7 +28,6 @@ class Coordinator(NamedTuple):
     """Where JAX's own coordination service listens, and this process's place in it."""
 
     address: str
-    bind_address: str | None
     process: int
     processes: int
     own_address: str  # By which the others reach this process.
@@ -42,17 +40,12 @@ def find_coordinator() -> Coordinator | None:
     """
     if job.launch.count == 1:
         return None
-    bind_address, port = None, 0
+    host, port = job.group.peers[0].address, 0
     if job.is_leader():
-        host = job.launch.listening_host()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, 0), family=family) as placeholder:
-            port = placeholder.getsockname()[1]
-        bind_address = join_address(host, port)
-    port = job.from_leader("coordinator's port", port)
-    address = join_address(job.launch.coordinator_host(), port)
+        port = free_port(host)
+    address = join_address(host, job.from_leader("coordinator's port", port))
     own = job.group.peers[job.launch.process].address
-    return Coordinator(address, bind_address, job.launch.process, job.launch.count, own)
+    return Coordinator(address, job.launch.process, job.launch.count, own)
 
 
 def start(
@@ -125,7 +118,7 @@ def _join(coordinator: Coordinator, devices: Devices) -> None:
         coordinator.process,
         local_device_ids=list(devices.positions) if devices.platform == "gpu" else None,
         cluster_detection_method="deactivate",  # It would give each task one GPU.
-        coordinator_bind_address=coordinator.bind_address,
+        coordinator_bind_address=coordinator.address,
         initialization_timeout=environment.NEVER,
         heartbeat_timeout_seconds=environment.NEVER,
     )

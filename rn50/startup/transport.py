@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,9 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from rn50 import text
+from rn50.cluster.network import VIRTUAL_INTERFACES, interfaces
 from rn50.config import NetworkConfig
 from rn50.errors import InputError
 from rn50.supervision import job
@@ -33,7 +31,6 @@ _HIDDEN = (
     "--gpus-per-task and --gpu-bind do that."
 )
 _SHOW_THEM = "ask for --gres=gpu:N instead, or add --gpu-bind=none"
-_VIRTUAL_INTERFACES = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun")
 
 # A Python exception, or a fatal line of XLA's log.
 _ERROR_LINE = re.compile(r"^(?:[\w.]+(?:Error|Exception)\b.*|F\d{4} .*|.* F \S+:\d+\] .*)", re.M)
@@ -77,18 +74,6 @@ def configured(network: NetworkConfig) -> Environment:
         "NCCL_NET": "Socket" if network.tcp else None,  # Or a plug-in could still take over.
     }
     return {key: value for key, value in wanted.items() if value and key not in os.environ}
-
-
-def interfaces() -> dict[str, list[str]]:
-    """The addresses of each interface that is up and has any."""
-    states, families = psutil.net_if_stats(), (socket.AF_INET, socket.AF_INET6)
-    found = {
-        name: [own.address for own in addresses if own.family in families]
-        for name, addresses in psutil.net_if_addrs().items()
-    }
-    return {
-        name: own for name, own in found.items() if own and name in states and states[name].isup
-    }
 
 
 def settle(
@@ -183,7 +168,7 @@ def _better_interface() -> str | None:
     # NCCL takes the first ib*, or else the first that is neither docker* nor lo.
     picked = min(up, key=lambda n: (not n.startswith("ib"), n == "lo", n.startswith("docker")))
     joining = (name for name in up if own in up[name] and name != "lo")
-    return next(joining, None) if picked.startswith(_VIRTUAL_INTERFACES) else None
+    return next(joining, None) if picked.startswith(VIRTUAL_INTERFACES) else None
 
 
 def _failure(said: str, hung: bool, child: subprocess.Popen[bytes], seconds: float) -> AllReduce:

@@ -8,7 +8,8 @@ import asyncio
 import dataclasses
 from typing import Any
 
-from rn50.cluster.launchers import Launch, join_address
+from rn50.cluster.launchers import Launch
+from rn50.cluster.network import join_address
 from rn50.errors import HOW_TO_RESUME, InputError, StoppedError
 from rn50.supervision.group import Group, named
 from rn50.supervision.handshake import Secret

@@ -11,7 +11,6 @@ Outside a supervised worker, the job is this process alone, and it has no deadli
 import base64
 import contextlib
 import dataclasses
-import ipaddress
 import json
 import pickle
 import socket
@@ -21,7 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from rn50.cluster.launchers import Launch
+from rn50.cluster.launchers import LOOPBACK, Launch
 from rn50.errors import InputError
 from rn50.supervision.group import Group, Peer
 from rn50.supervision.messages import Mailbox, encode
@@ -102,7 +101,7 @@ def meet() -> None:
     if not group.peers:
         addresses = gather("addresses", link.ask("address")[0])
         own = addresses[launch.process]
-        own = addresses[0] if ipaddress.ip_address(own).is_loopback else own  # On process 0's host.
+        own = addresses[0] if own == LOOPBACK else own  # On process 0's host.
         peer = Peer(launch.id, launch.name, own, link.ask("listen", own)[0])
         peers = gather("peers", peer)
         remember(job=from_leader("job", uuid.uuid4().hex), peers=peers)

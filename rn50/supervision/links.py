@@ -9,7 +9,8 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rn50.cluster.launchers import Launch, join_address
+from rn50.cluster.launchers import Launch
+from rn50.cluster.network import join_address
 from rn50.supervision.group import Group, Peer, in_a_sentence, named
 from rn50.supervision.handshake import Secret
 from rn50.supervision.messages import BEAT_SECONDS, SILENT_BEATS, Channel, Outcome

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import socket
 from collections.abc import AsyncIterator
 
-from rn50.cluster.launchers import Launch, join_address
+from rn50.cluster.launchers import LOOPBACK, Launch
+from rn50.cluster.network import join_address
 from rn50.errors import InputError
 from rn50.store import Store
 from rn50.supervision.arbiter import Arbiter
@@ -25,7 +25,7 @@ async def hosting(launch: Launch, group: Group, secret: Secret) -> AsyncIterator
     ours, theirs = [await Channel.over(end) for end in socket.socketpair()]
 
     async def serve(channel: Channel) -> None:
-        if ipaddress.ip_address(ours.address).is_loopback:
+        if ours.address == LOOPBACK:
             ours.address = channel.address  # It is the one that other hosts know it by.
         await arbiter.serve(channel)
 

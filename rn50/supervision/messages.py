@@ -5,6 +5,7 @@ A message is a JSON list on one line, with its kind first.
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import os
 import socket
@@ -87,8 +88,9 @@ class Channel:
         self._reader = reader
         self._writer = writer
         self.silent_beats = 0  # Its owner counts them, and any message resets them.
-        own = writer.get_extra_info("sockname")
-        self.address: str = own[0] if own else LOOPBACK  # This end's.
+        own, other = ((writer.get_extra_info(end) or [""])[0] for end in ("sockname", "peername"))
+        is_local = own == other or ipaddress.ip_address(own).is_loopback
+        self.address: str = LOOPBACK if is_local else own  # This end's, as another host knows it.
 
     @classmethod
     async def over(cls, connection: socket.socket) -> Self:

@@ -11,11 +11,11 @@ import dataclasses
 import datetime
 import json
 import os
-import socket
 from typing import Any
 
 from rn50 import files
 from rn50.cluster.launchers import Launch
+from rn50.cluster.network import free_port
 from rn50.errors import RunError
 from rn50.store import Store
 from rn50.supervision import handshake
@@ -109,12 +109,13 @@ def inherited(launch: Launch) -> tuple[Launch, Group]:
 def _proposal(launch: Launch, group: Group, roll: RollCall, loss: dict[str, Any]) -> files.Json:
     """Whoever writes it leads, on a port that is free now."""
     own = group.peers[launch.process]
-    family = socket.AF_INET6 if ":" in own.address else socket.AF_INET
-    with socket.create_server((own.address, 0), family=family) as placeholder:
-        port = placeholder.getsockname()[1]
     lost = [peer.name for peer in group.peers if peer not in roll.present]
     processes = [own.id, *(peer.id for peer in roll.present if peer != own)]
-    return {"processes": processes, "port": port, "loss": {"processes": lost, **loss}}
+    return {
+        "processes": processes,
+        "port": free_port(own.address),
+        "loss": {"processes": lost, **loss},
+    }
 
 
 def _join(agreed: files.Json, launch: Launch, group: Group) -> Launch:

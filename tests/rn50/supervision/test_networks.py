@@ -39,8 +39,8 @@ def after(cut, network, tmp_path, count):
 
 
 def test_misleading_names_on_a_lossy_and_narrow_link(network, tmp_path):
-    network.resolve_own_name(0, "127.0.1.1")
-    network.add_dead_end(1)
+    network.add_dead_end(0)
+    network.resolve_own_name(1, "127.0.1.1")
     network.part([1], "numgen random mod 100 < 3")
     network.shape(0, "tbf rate 500kbit burst 4k latency 2s")
     assert "2 hosts x 1 device" in jobs.expect_all(start(network, tmp_path, 2))[0].out
