@@ -180,6 +180,7 @@ class Scan:
     others: set[str] = dataclasses.field(default_factory=set)  # Files that are not images.
     ambiguities: list[Ambiguity] = dataclasses.field(default_factory=list)
     unmatched: dict[Path, set[str]] = dataclasses.field(default_factory=dict)  # Names, by table.
+    numbering: dict[str, int] = dataclasses.field(default_factory=dict)  # If one was assumed.
     is_output: Callable[[Path], bool] = lambda _: False  # Whether rn50 wrote that file.
 
     @property

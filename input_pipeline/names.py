@@ -17,11 +17,13 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm"),
     *(".tif", ".tiff", ".webp", ".avif"),
 )
+IN_A_SHARD = re.compile(r" at (byte|record) \d+$")  # As `Split.name` has it.
 SYNSET = re.compile(r"(?<![A-Za-z0-9])n\d{8}(?!\d)")
 _WORD = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{})(?:set)?)(?=$|[^A-Za-z]|[A-Z][a-z])"
 ROLE_WORD = re.compile(_WORD.format("(train|training)|val|valid|validation"))
 
 _TEST_WORD = re.compile(_WORD.format("test|testing|submission"))
+_HELD_OUT_WORD = re.compile(_WORD.format("h[oe]ld[ _-]?out|dev|eval"))
 _SAYS_NOTHING = re.compile(  # In the name of a split's folder, beside the split's own word.
     r"images?|imgs?|photos?|pics?|data(set)?|set|files?|masks?|labels?|jpe?g|png|v?\d+|[\W_]"
 )
@@ -46,6 +48,11 @@ def role_of(name: str, *, exactly: bool = False) -> str | None:
 def is_split(name: str) -> bool:
     """Whether a name is for any split, also one that rn50 does not use, such as `test`."""
     return bool(role_of(name) or _TEST_WORD.search(name))
+
+
+def may_be_held_out(name: str) -> bool:
+    """Whether a name suggests any split but the training's, as `public_test` and `holdout` do."""
+    return role_of(name) != TRAIN and (is_split(name) or bool(_HELD_OUT_WORD.search(name)))
 
 
 def is_test(name: str) -> bool:
@@ -93,6 +100,11 @@ def is_image(name: str) -> bool:
 def folded(name: str) -> str:
     """A name without the differences that people cannot see or ignore: Unicode form and case."""
     return unicodedata.normalize("NFC", name).lower()
+
+
+def plain(name: str) -> str:
+    """A class's `folded` name, with one space for any spaces and underscores."""
+    return " ".join(folded(name).replace("_", " ").split())
 
 
 def stem(path: str) -> str:

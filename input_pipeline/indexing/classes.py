@@ -9,7 +9,7 @@ import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from input_pipeline.manifest import Split
 _MAX_CLASSES = 100_000
 NAME_FILES = ("synsets.txt", "synset_words.txt", "LOC_synset_mapping.txt", "classes.txt")
 _MASK = re.compile(r"[_-](?:[Mm]ask|seg|segmentation|gt)(?:_?\d+)?\.\w+$", re.MULTILINE)
+_NUMBER = r"(?:^\d{1,6}\b|\b\d{1,6}$)"  # Before or after a name.
 _LONGEST_SYMBOL = 2  # Letters. In names as short as `A` and `a`, or `Co` and `CO`, case may matter.
 
 
@@ -76,10 +77,26 @@ class ClassMap:
             first, listed = self._first_number(listing, tags), self._listed_names(len(self.names))
             order = listed if listed and set(listed) == set(self.names) else self.names
             by_number = dict(enumerate(order, first))
+            self._scan.numbering.update({name: number for number, name in by_number.items()})
+            self._check_order(order, listing)
             self._scan.notes.append(
                 f"{listing.origin} numbers the classes. {first} is taken for {order[0]}, and so on."
             )
         return lambda tag: by_number.get(tag.number or 0)
+
+    def _check_order(self, order: Sequence[str], listing: Listing) -> None:
+        """A list that could not be used as it is, such as one of `0 Dog`, may have another."""
+        assumed = list(map(names.plain, order))
+        for path, lines in self._lists(*NAME_FILES, "labels.txt"):
+            numbered = sorted(lines, key=lambda line: int((re.findall(_NUMBER, line) or "0")[0]))
+            own = [names.plain(re.sub(rf"\W*{_NUMBER}\W*", "", line)) for line in numbered]
+            if own != assumed and sorted(own) == sorted(assumed):
+                self._scan.report_ambiguity(
+                    "class_numbers",
+                    f"{listing.origin} numbers the classes, and they would begin with {order[0]}, "
+                    f"but {path} has another order. To go by that, write classes.txt with only a "
+                    "folder's name on each line.",
+                )
 
     def _first_number(self, listing: Listing, tags: list[Tag]) -> int:
         """For bare numbers that are to go with the training split's names."""
@@ -131,19 +148,19 @@ class ClassMap:
         )
 
     def _listed_names(self, count: int) -> list[str] | None:
-        for folder in self._scan.near:
-            self._scan.stamp(folder)
-            for path in (folder / name for name in NAME_FILES if (folder / name).is_file()):
-                lines = [
-                    line.strip()
-                    for _, line in text.lines_of(self._scan.stamp(path).read_bytes(), path)
-                ]
-                found = [synset[0] if (synset := names.SYNSET.match(x)) else x for x in lines]
-                if len(set(found)) == len(found) == count:
-                    self._scan.notes.append(f"The class names are from {path}.")
-                    return found
-                self._scan.notes.append(f"{path} is not used: it does not list {count} classes.")
+        for path, lines in self._lists(*NAME_FILES):
+            found = [synset[0] if (synset := names.SYNSET.match(x)) else x for x in lines]
+            if len(set(found)) == len(found) == count:
+                self._scan.notes.append(f"The class names are from {path}.")
+                return found
+            self._scan.notes.append(f"{path} is not used: it does not list {count} classes.")
         return None
+
+    def _lists(self, *files: str) -> Iterator[tuple[Path, list[str]]]:
+        for folder in map(self._scan.stamp, self._scan.near):
+            for path in (folder / name for name in files if (folder / name).is_file()):
+                lines = text.lines_of(self._scan.stamp(path).read_bytes(), path)
+                yield path, [line.strip() for _, line in lines]
 
 
 class LabelSets:

@@ -99,7 +99,10 @@ class Pool:
             entries = labels.entries if labels.has_splits else _in_their_homes(labels, lookup, scan)
             labels.announce("labels" if labels.has_classes else "images", scan)
         self._used = {lookup.homes[example] for example in entries}
-        entries = _without_unlabelled(entries, scan)
+        entries = _by_folder_where_silent(_without_unlabelled(entries, scan), lookup.images, scan)
+        if not (other or labels.has_splits or scan.options.role_of(first.name) == TRAIN):
+            trained = ((lookup.images[n], e.cell) for n, e in entries.items() if e.role == TRAIN)
+            by_path.check_split_folders(((os.path.dirname(i), name) for i, name in trained), scan)
         tags, classes = _tags(entries, lookup.images, known, scan)
 
         homes, start, parts = self._homes.values(), 0, []
@@ -233,20 +236,35 @@ def _without_unlabelled(entries: Mapping[int, Entry], scan: Scan) -> dict[int, E
     return kept
 
 
+def _by_folder_where_silent(
+    entries: dict[int, Entry], images: Sequence[str], scan: Scan
+) -> dict[int, Entry]:
+    """A table may only list images, in their class folders."""
+    level, outer = scan.options.class_level, set()
+    for n, entry in entries.items():
+        if entry.role != UNUSED and entry.tag == Tag():
+            if not level and "/" not in images[n]:
+                raise DataError(
+                    f"{scan.options.labels} has no column of labels, and {images[n]} lies in no "
+                    f"class folder. Add one called label, or give {flag('label_column', 'NAME')}."
+                )
+            folder = by_path.folder_at(level or -1, images[n])
+            entries[n] = entry._replace(tag=Tag(folder), cell=folder)
+            outer.update(images[n].split("/")[-3:-2])
+    if not level and len(rivals := sorted(itertools.filterfalse(names.is_split, outer))) > 1:
+        scan.report_ambiguity(
+            "inner_folders",
+            f"{scan.options.labels} has no labels, so each image's own folder would be its class. "
+            f"If such as {rivals[0]} and {rivals[1]} are, add {flag('class_level', -2)}.",
+        )
+    return entries
+
+
 def _tags(
     entries: Mapping[int, Entry], images: Sequence[str], known: Known, scan: Scan
 ) -> tuple[dict[int, Tag], list[str]]:
     """Each used example's tag. With a list of classes, a tag's number is a position in that."""
     used = {n: entry for n, entry in entries.items() if entry.role != UNUSED}
-    for n, entry in used.items():
-        if entry.tag == Tag():  # The table only lists images, in their class folders.
-            if not scan.options.class_level and "/" not in images[n]:
-                raise DataError(
-                    f"{scan.options.labels} has no column of labels, and {images[n]} lies in no "
-                    f"class folder. Add one called label, or give {flag('label_column', 'NAME')}."
-                )
-            folder = by_path.folder_at(scan.options.class_level or -1, images[n])
-            used[n] = entry._replace(tag=Tag(folder), cell=folder)
     tags = {n: entry.tag for n, entry in used.items()}
     if scan.options.multi_label or not used:
         return tags, []

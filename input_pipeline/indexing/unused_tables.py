@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from input_pipeline import names
@@ -26,6 +26,7 @@ _OF_SPLITS = re.compile(r".*(split|list)s?", re.IGNORECASE)  # Such as train_tes
 _OF_OTHER_THINGS = re.compile(  # As a heading.
     r"folder|dir|path|licen[cs]e|author|photographer|credit|source|url|date|width|height", re.I
 )
+_LIST_OF_A_SPLIT = re.compile(rb'"(train|val|test)\w*"\s*:\s*\[', re.IGNORECASE)  # In JSON.
 _MOST_DOCUMENTS, _NAMED_DOCUMENTS = 100, 8
 
 
@@ -52,7 +53,7 @@ def check(
     }
     if not unused:
         return
-    reading = _Reading(manifest, listings)
+    reading = _Reading(manifest, listings, scan.numbering)
     nearest = sorted(unused.values(), key=lambda d: (len(d.path.parts), d.path))[:_MOST_DOCUMENTS]
     if found := [d.path for d in nearest if reading.is_contradicted_by(d, root)]:
         more = f" and {len(found) - _NAMED_DOCUMENTS} more" * (len(found) > _NAMED_DOCUMENTS)
@@ -67,7 +68,9 @@ def check(
 class _Reading:
     """The class and the split that each image has been given."""
 
-    def __init__(self, manifest: Manifest, listings: Sequence[Listing]) -> None:
+    def __init__(
+        self, manifest: Manifest, listings: Sequence[Listing], numbering: Mapping[str, int]
+    ) -> None:
         given = {
             split.name(example): (manifest.classes_of(label), role)
             for role, split in zip((TRAIN, VALIDATION), manifest.splits, strict=True)
@@ -82,6 +85,7 @@ class _Reading:
         self._lookup = InOneSplit([image for image, _ in images], None, LayoutOptions())
         self._given = [own for _, own in images]
         self._classes = list(map(_plain, manifest.classes))
+        self._numbers = [str(numbering[name]) for name in manifest.classes if name in numbering]
         self._has_splits = bool(len(manifest.validation))
 
     def is_contradicted_by(self, document: Document, root: Path) -> bool:
@@ -103,11 +107,12 @@ class _Reading:
         grid = grid and grid.without(
             lambda name: any(map(names.is_test, names.folders(name)[:1])) and self._has_splits
         )
-        is_list_of_a_split = names.is_split(path.name) and not self._has_splits
+        is_of_a_split = names.is_split(path.name) or names.may_be_held_out(path.name)
+        is_list_of_a_split = is_of_a_split and not self._has_splits
         if not grid:  # Such as a bare list, or COCO's JSON.
-            return named > 1 and (
-                is_list_of_a_split or (is_promising and suffix in (".json", ".xml"))
-            )
+            has_lists = not self._has_splits and _LIST_OF_A_SPLIT.search(document.head(2**22))
+            is_about_labels = is_promising and suffix in (".json", ".xml")
+            return named > 1 and bool(is_list_of_a_split or has_lists or is_about_labels)
         if not numbers_count and all(map(str.isdecimal, grid.values(grid.image))):
             return False
         is_partial = len(grid.rows) < len(self._given) or names.role_of(path.name) != TRAIN
@@ -130,10 +135,13 @@ class _Reading:
         for column in grid.others():
             every, heading = grid.values(column), grid.heading(column)
             values = [_plain(every[n]) for n in rows]
-            if splits.are_splits(values) or splits.HEADING.fullmatch(heading):
-                if not self._has_splits or not _go_together(values, roles):
+            hints = splits.may_be_splits(values, heading) and not columns.go_together(
+                values, classes
+            )
+            if hints or splits.are_splits(values) or splits.HEADING.fullmatch(heading):
+                if not self._has_splits or not columns.go_together(values, roles):
                     return True
-            elif column in ids and not _go_together(values, classes):
+            elif column in ids and not columns.go_together(values, classes):
                 uses = set(zip(values, roles, strict=True)) if self._has_splits else values
                 if len(set(values)) < len(uses):
                     return True
@@ -147,6 +155,8 @@ class _Reading:
             for name, own in candidates.items()
             if name.lower().startswith(columns.LABEL_HEADERS)
         ]
+        if len(candidates) == 1 and not grid.headers and "label" in grid.path.stem.lower():
+            named = list(candidates.values())
         likely = named or [own for own in candidates.values() if self._may_be_classes(own)]
         return bool(likely) and not any(self._agrees(own, classes) for own in likely)
 
@@ -161,21 +171,15 @@ class _Reading:
     def _agrees(self, values: Sequence[str], classes: Sequence[tuple[int, ...]]) -> bool:
         pairs = [(v, own) for v, own in zip(values, classes, strict=True) if v]
         said, own = [v for v, _ in pairs], [own for _, own in pairs]
+        if self._numbers and set(said) <= set(self._numbers):  # As the validation labels are read.
+            return all([v] == [self._numbers[n] for n in own] for v, own in pairs)
         if set(said) <= set(self._classes) or len(set(own)) < min(2, len(self._classes)):
             return all([v] == [self._classes[n] for n in own] for v, own in pairs)
-        return _go_together(said, own)
+        return columns.go_together(said, own)
 
 
 def _plain(name: str) -> str:
-    return (
-        " ".join(names.folded(name).replace("_", " ").split())
-        if not names.is_no_label(name)
-        else ""
-    )
-
-
-def _go_together(one: Sequence[object], other: Sequence[object]) -> bool:
-    return len(set(zip(one, other, strict=True))) == len(set(one)) == len(set(other))
+    return "" if names.is_no_label(name) else names.plain(name)
 
 
 def _keys_for(tables: Sequence[Path]) -> str:

@@ -3,7 +3,7 @@
 import collections
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
@@ -12,6 +12,7 @@ from input_pipeline.listing import Listing, Scan, Tag
 from input_pipeline.options import flag
 
 _LOOSE_FOLDER = "images"  # Tiny ImageNet keeps its validation images one level down.
+_SPLIT = re.compile(r"test(ing)?|val|validation", re.IGNORECASE)
 _PHOTOS = re.compile(r"(images?|imgs?|photos?|jpe?g|rgb)", re.IGNORECASE)
 _MASKS = re.compile(r"mask|annot|label|truth|thumb|(?<![a-z])(seg|gt)", re.IGNORECASE)
 _ALL_MASKS = re.compile(r"masks|annotations|segmentations|ground[ _]?truths?", re.IGNORECASE)
@@ -22,7 +23,9 @@ def tag_images(listing: Listing, scan: Scan) -> Listing:
     if not (images := listing.images):
         return listing
     if (level := scan.options.class_level) and not scan.label_file:
-        return listing.tagged((Tag(folder_at(level, image)) for image in images), listing.origin)
+        found = [folder_at(level, image) for image in images]
+        check_split_folders(zip(map(posixpath.dirname, images), found, strict=True), scan)
+        return listing.tagged(map(Tag, found), listing.origin)
     class_of = _classes({image.rpartition("/")[0] for image in images})
     classes = set(class_of.values())
     # Numbered folders may only be there to keep folders small, and a lone one may be a wrapper.
@@ -39,6 +42,7 @@ def tag_images(listing: Listing, scan: Scan) -> Listing:
         return listing.tagged((Tag(found[0]) for found in synsets if found), listing.origin)
     _require_only_classes(listing, images, class_of)
     _check_class_level(listing, class_of, scan)
+    check_split_folders(class_of.items(), scan)
     masks = list(filter(_MASKS.search, classes))
     if len(masks) == 1 and _ALL_MASKS.fullmatch(masks[0]):
         message = f"{listing.origin} would have the class {masks[0]}. If those are no photos, add "
@@ -56,6 +60,30 @@ def folder_at(level: int, image: str) -> str:
             f"Correct that, or leave such images out with {flag('skip_folders', 'NAME')}."
         )
     return folders[level - (level > 0)]
+
+
+def check_split_folders(homes: Iterable[tuple[str, str]], scan: Scan) -> None:
+    """Stops where some training images lie in such a folder as cat/test/ or holdout/.
+
+    `homes` has each image's folder with its class, which may well be called test_tube.
+    """
+    are_stated = scan.options.class_level or scan.options.labels
+    found = [
+        {
+            part
+            for part in filter(names.may_be_held_out, folder.split("/"))
+            if names.plain(part) != names.plain(name) or (_SPLIT.fullmatch(part) and not are_stated)
+        }
+        for folder, name in set(homes)
+    ]
+    suspects = set[str]() if all(found) else set[str]().union(*found)
+    if suspects and scan.role == names.TRAIN:
+        scan.report_ambiguity(
+            "split_folders",
+            f"The images in {min(suspects)}/ would be trained on, and it may be another split. To "
+            f"leave them out, add {flag('skip_folders', ','.join(sorted(suspects)[:10]))}. To "
+            "validate on them, give a table with the column split.",
+        )
 
 
 def _classes(folders: set[str]) -> dict[str, str]:

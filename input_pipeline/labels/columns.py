@@ -96,6 +96,11 @@ def cell(cells: Sequence[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
+def go_together(one: Sequence[object], other: Sequence[object]) -> bool:
+    """Whether two columns say the same, if in other words: each value has one partner."""
+    return len(set(zip(one, other, strict=True))) == len(set(one)) == len(set(other))
+
+
 def names_an_image(value: str) -> bool:
     """Whether a cell is the path or the URL of an image, wherever that may be."""
     return names.is_image(value) or any(map(names.is_image, paths_in(value)))

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from input_pipeline.manifest import Ambiguity, Manifest, Split
 FINDINGS = ("image", "finding", "score", "label", "suggested", "other")  # An audit's columns.
 
 _Classes = tuple[int, ...] | None  # None leaves the image out.
-_IN_A_SHARD = re.compile(r" at (byte|record) \d+$")
 _HEADER_ROWS = 20  # Titles may come first.
 
 
@@ -47,7 +45,7 @@ def applied(manifest: Manifest, path: Path, root: Path) -> Manifest:
         plain = image.replace("\\", "/").removeprefix(f"{root}/").removeprefix("./")
         name = image if image in places else plain
         if name not in places:  # One that is there is of a split that is not in use.
-            missing += [image] * (not (root / _IN_A_SHARD.sub("", name)).exists())
+            missing += [image] * (not (root / names.IN_A_SHARD.sub("", name)).exists())
             continue
         (number, example), wanted = places[name], classes_in(label, where)
         own = tuple(sorted(manifest.classes_of(manifest.splits[number].labels[example])))
@@ -82,7 +80,7 @@ def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
     """Each row's place for a message, its image and its label."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MiB. Use fewer rows.")
-    rows = _from_the_header(path.read_bytes(), path)
+    rows, listed = _from_the_header(path.read_bytes(), path), set[str]()
     if not (header := [heading.lower() for heading in next(rows, (0, []))[1]]):
         raise DataError(f"{path} has no header with the columns image and label. Add one.")
     for line, cells in rows:
@@ -92,7 +90,8 @@ def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
                 f"{path}, line {line} does not fit the header. Give it an image, and put a cell "
                 "that holds the separator in quotes."
             )
-        if image:
+        if image and (label or image not in listed):  # An audit leaves a repeated label blank.
+            listed.add(image)
             yield f"{path}, line {line}", image, label
 
 

@@ -126,20 +126,26 @@ class Anywhere(Lookup):
             role = next(filter(None, map(self._role_of, _parts(path)[:-1])), role)
             at_home = [example for example in found if role and self.homes[example] == role]
             return at_home or [e for e in found if role and self._top(e) == role] or found
-        # Where the splits share names, a missing training image is not its namesake in validation.
-        if found and role and self._splits_share_names and len(_parts(path)) == 1:
-            home = self.homes[found[0]] or self._top(found[0])
-            return [] if {role, home} == {names.TRAIN, names.VALIDATION} else found
+        # Where the splits share names, a missing image is not its namesake in another split.
+        if found and role in (names.TRAIN, names.VALIDATION) and len(_parts(path)) == 1:
+            home = self._split_of(found[0])
+            pair = {home} if home == names.UNUSED else {home, role}
+            if home != role and any(pair <= splits for splits in self._splits_with_namesakes):
+                return []
         return found
+
+    def _split_of(self, example: int) -> str | None:
+        is_apart = names.is_test(self.images[example].rpartition("/")[0].partition("/")[0])
+        return self.homes[example] or self._top(example) or (names.UNUSED if is_apart else None)
 
     def _top(self, example: int) -> str | None:
         return self._role_of(self.images[example].partition("/")[0], exactly=True)
 
     @functools.cached_property
-    def _splits_share_names(self) -> bool:
+    def _splits_with_namesakes(self) -> set[frozenset[str]]:
         namesakes = (found for tail, found in self._by_tail.items() if len(tail) == 1 < len(found))
-        homes = ({self.homes[e] or self._top(e) for e in found} for found in namesakes)
-        return any(own >= {names.TRAIN, names.VALIDATION} for own in homes)
+        homes = {frozenset(filter(None, map(self._split_of, found))) for found in namesakes}
+        return {splits for splits in homes if len(splits) > 1}
 
     def _file_at(self, name: str) -> list[int]:
         for base in dict.fromkeys((self._root, self.table_folder)) if names.is_image(name) else ():

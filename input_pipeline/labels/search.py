@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.labels import devkit, table
+from input_pipeline.labels import columns, devkit, table
 from input_pipeline.labels.lookup import InOneSplit
 from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import MAX_TABLE_BYTES, Document, Listing, Scan, Tag
@@ -54,6 +54,8 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
     # Names leave no doubt about the numbering. And Kaggle's val.txt numbers images, not classes.
     named = [labels for labels in whole if any(e.tag.name for e in labels.entries.values())]
     if found := named or ([] if problems else whole):
+        if wary and found[0].path.stem.lower() == "metadata":
+            _check_against_folders(found[0], listing.images, scan)
         return _by_one(listing, found, scan)
     if scan.is_alone and (divided := _by_one_for_each_split(listing, partial, scan)):
         return divided
@@ -105,6 +107,18 @@ def _complete(labels: Labels, images: Sequence[str]) -> Labels:
             f"Add them to it, or to use only those it names, add {flag('labels', labels.path)}."
         )
     return labels
+
+
+def _check_against_folders(labels: Labels, images: Sequence[str], scan: Scan) -> None:
+    """Beside folders such as 0/ and 1/, a column such as `source` need not be the classes."""
+    tags = [labels.entries[example].tag for example in range(len(images))]
+    agrees = columns.go_together(tags, [image.rpartition("/")[0] for image in images])
+    if labels.heading and not (agrees or labels.heading.lower().startswith(columns.LABEL_HEADERS)):
+        scan.report_ambiguity(
+            "label_column",
+            f"The classes would be the column {labels.heading} of {labels.path}. If they are the "
+            f"folders, add {flag('class_level', -1)}.",
+        )
 
 
 def _by_one(listing: Listing, found: list[Labels], scan: Scan) -> Listing:

@@ -53,10 +53,22 @@ def may_be_splits(values: Sequence[str], heading: str) -> bool:
 
 def roles(values: Collection[str], heading: str, options: LayoutOptions) -> dict[str, str | None]:
     """The split that each of a column's values means, or None if nothing says."""
+    given = _given(options.split_values) if options.split_values else {}
+    if not given.keys() <= (present := set(map(_plain, values))):
+        raise DataError(
+            f"data.split_values names {min(given.keys() - present)}, which the split column "
+            f"does not hold. Correct that. It holds {', '.join(sorted(present)[:10])}."
+        )
     left_out = VALIDATION if options.validates_on_test else TEST
     in_this_run: dict[str | None, str] = {options.validation_split: VALIDATION, left_out: UNUSED}
-    named = _named_splits(values, heading, options)
-    return {value: in_this_run.get(split, split) for value, split in named.items()}
+
+    def role(value: str) -> str | None:
+        own = usual(value, heading) or (TRAIN if value and given else None)
+        is_replaced = own == VALIDATION and VALIDATION in given.values()
+        split = given.get(_plain(value)) or (UNUSED if is_replaced else own)
+        return in_this_run.get(split, split)
+
+    return {value: role(value) for value in values}
 
 
 def unknown(subject: str, value: str) -> DataError:
@@ -67,26 +79,6 @@ def unknown(subject: str, value: str) -> DataError:
         + f", or say what the values mean, as in {example}" * bool(value)
         + f". To ignore that column, add {flag('split_column', NO_COLUMN)}."
     )
-
-
-def _named_splits(
-    values: Collection[str], heading: str, options: LayoutOptions
-) -> dict[str, str | None]:
-    if not options.split_values:
-        return {value: usual(value, heading) for value in values}
-    given, present = _given(options.split_values), sorted(set(map(_plain, values)))
-    if not given.keys() <= set(present):
-        raise DataError(
-            f"data.split_values names {min(given.keys() - set(present))}, which the split column "
-            f"does not hold. Correct that. It holds {', '.join(present[:10])}."
-        )
-
-    def split_of(value: str) -> str | None:
-        own = usual(value, heading) or (TRAIN if value else None)
-        is_replaced = own == VALIDATION and VALIDATION in given.values()
-        return given.get(_plain(value)) or (UNUSED if is_replaced else own)
-
-    return {value: split_of(value) for value in values}
 
 
 def usual(value: str, heading: str) -> str | None:

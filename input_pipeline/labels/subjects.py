@@ -14,7 +14,22 @@ _KINDS = (
     *("case", "study", "lesion", "specimen", "slide", "series", "video", "sequence", "group"),
 )
 _NEVER_CLASSES = _KINDS[:5]
-_OF_IDS = {"id", "uid", "no", "nr", "num", "number", "code", "#"}
+_OF_IDS = {
+    "id",
+    "uid",
+    "no",
+    "nr",
+    "num",
+    "number",
+    "code",
+    "#",
+    "uuid",
+    "guid",
+    "nbr",
+    "hash",
+    "key",
+}
+_QUALIFIERS = {"name", "instance", "unique", "anon", "anonymized", "anonymised", "hashed", "pseudo"}
 _NO_SUBJECTS = {*LABEL_HEADERS, "annotator", "annotation", "labeler", "species", "license", ""}
 _MANY = 8
 
@@ -65,7 +80,7 @@ def of_rows(grid: Grid, columns: list[int]) -> list[int]:
 
 
 def _kind(heading: str) -> str:
-    return " ".join(w for w in _words(heading) if w not in {*_OF_IDS, "name", "instance"})
+    return " ".join(w for w in _words(heading) if w not in _OF_IDS | _QUALIFIERS)
 
 
 def _is_numbered(heading: str) -> bool:

@@ -50,6 +50,7 @@ class Labels(NamedTuple):
     remarks: Sequence[str] = ()  # On how it was read.
     ambiguities: Sequence[Ambiguity] = ()
     missing: Sequence[str] = ()  # Images that it names, and that are not there.
+    heading: str = ""  # Of its one column of classes.
 
     @classmethod
     def of_tags(cls, path: Path, tags: Iterable[Tag]) -> Self:
@@ -176,7 +177,8 @@ def read(
     ambiguities += table_checks.on_images(grid, taken, options)
     ambiguities += table_checks.on_classes(grid, named, options)
     remarks = list(_remarks(grid, chosen, split, ids))
-    return Labels(path, entries, remarks, ambiguities, missing) if entries else None
+    heading = grid.heading(chosen[0]) if len(chosen) == 1 else ""
+    return Labels(path, entries, remarks, ambiguities, missing, heading) if entries else None
 
 
 def grid_of(
@@ -227,7 +229,9 @@ def _only_sheet(content: bytes, path: Path, lookup: Lookup, options: LayoutOptio
     grids = {  # A legend's few numbers may be those of images too.
         title: grid
         for title, grid in grids.items()
-        if not grid.rows[0][1][grid.image].isdecimal() or 4 * len(grid.rows) > most
+        if not grid.rows[0][1][grid.image].isdecimal()
+        or 4 * len(grid.rows) > most
+        or names.is_split(title)
     }
     if len(grids) > 1:
         raise DataError(
@@ -238,15 +242,24 @@ def _only_sheet(content: bytes, path: Path, lookup: Lookup, options: LayoutOptio
 
 
 def _ids(grid: Grid, lookup: Lookup) -> list[int]:
-    """Columns of patients or folds. A lone one has the classes, unless folders can have those."""
+    """Columns of patients, folds or row numbers. A lone one has the classes, unless folders can."""
     headings = {column: grid.heading(column) for column in grid.others()}
-    found = [c for c, own in headings.items() if subjects.is_id(own) or "fold" in names.words(own)]
+    found = [
+        column
+        for column, own in headings.items()
+        if subjects.is_id(own) or "fold" in names.words(own) or _is_index(grid, column)
+    ]
     if (
         len(found) == len(headings)
         and len({image.rpartition("/")[0] for image in lookup.images}) < 2
     ):
         return []
     return found
+
+
+def _is_index(grid: Grid, column: int) -> bool:
+    is_named_so = grid.headers and grid.heading(column).lower() in ("", "id", "index", "unnamed: 0")
+    return bool(is_named_so) and len({*grid.values(column)}) == len(grid.rows)
 
 
 def _reader(
@@ -315,7 +328,7 @@ def _labelled(entry: Entry, classes: list[str], options: LayoutOptions, subject:
             f"that, or add {flag('label_column', 2)}. If all are its classes, {multi_label.REMEDY}."
         )
     synset = names.SYNSET.fullmatch(classes[0].partition(" ")[0])  # Kaggle goes on with boxes.
-    tag = Tag.of(synset[0] if synset else re.sub(r"^(\d+)[.,]0+$", r"\1", classes[0]))
+    tag = Tag.of(synset[0] if synset else re.sub(r"^(\d+)(\.0+|,00?)$", r"\1", classes[0]))
     return entry._replace(tag=tag, cell=classes[0])
 
 

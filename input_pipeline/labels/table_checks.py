@@ -11,7 +11,7 @@ from input_pipeline.manifest import Ambiguity
 from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 
 _FEW_CLASSES = 8
-_IN_A_SHARD = re.compile(r" at (byte|record) \d+$")  # As `Split.name` has it.
+_OF_CLASSES = re.compile(r"(label|class|target)([ _]?(id|name)|e?s)?", re.IGNORECASE)
 
 
 def missing_images(grid: Grid, split: int | None, options: LayoutOptions) -> list[str]:
@@ -62,7 +62,7 @@ def on_images(grid: Grid, taken: Mapping[int, str], options: LayoutOptions) -> I
     for line, cells in grid.rows if options.labels else ():
         name, image = cells[grid.image], taken.get(line, "")
         said, found = _folder(text.unguarded(name)), _folder(text.as_written(image))
-        if said and found and not _IN_A_SHARD.search(name):
+        if said and found and not names.IN_A_SHARD.search(name):
             placed += 1
             if found not in (said, *map(_folder, paths_in(name))):
                 strays.append((line, name, image))
@@ -131,6 +131,12 @@ def on_classes(grid: Grid, classes: Set[str], options: LayoutOptions) -> Iterato
             "no_label",
             f"{grid.path} has NA among other codes. If it means none, remove those rows.",
         )
+    elif (short := {name for name in classes if len(name) < 2}) and short <= {"?", "-", "."}:
+        yield Ambiguity(
+            "no_label",
+            f"{grid.path} has {min(short)} among its classes. If it means none, write "
+            f"{names.NO_LABEL} there.",
+        )
     elif cell := multi_label.suspect(classes):
         yield Ambiguity(
             "several_classes",
@@ -141,10 +147,10 @@ def on_classes(grid: Grid, classes: Set[str], options: LayoutOptions) -> Iterato
 
 def _on_rival_columns(grid: Grid, chosen: int) -> Iterator[Ambiguity]:
     """`label` beside `class` is harmless only where they say the same, by name and by number."""
-    rivals = [c for c in grid.others() if grid.heading(c).lower() in ("label", "class", "target")]
-    for other in (column for column in rivals if chosen in rivals and column != chosen):
-        one, two = grid.values(chosen), grid.values(other)
-        if not len(set(zip(one, two, strict=True))) == len(set(one)) == len(set(two)):
+    rivals = [c for c in grid.others(chosen) if _OF_CLASSES.fullmatch(grid.heading(c))]
+    may_lose = _OF_CLASSES.fullmatch(own := grid.heading(chosen)) or own.lower() == "category"
+    for other in rivals if may_lose else ():
+        if not columns.go_together(grid.values(chosen), grid.values(other)):
             yield Ambiguity(
                 "label_column",
                 f"{grid.path} has the columns {grid.name(chosen)} and {grid.name(other)}, which "

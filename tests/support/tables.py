@@ -1,5 +1,8 @@
 """Small datasets of tables and folders. Each class has its own size, so a wrong label shows."""
 
+import re
+import shlex
+
 import pytest
 
 from input_pipeline.errors import DataError
@@ -47,6 +50,13 @@ def refusal(path, **options):
     with pytest.raises(DataError) as caught:
         read(path, **options)
     return str(caught.value)
+
+
+def obeying(path, message, which=0):
+    """The dataset with one of the keys that the message gives."""
+    typed = re.findall(r"--config\.data\.(\S+?)[.,]?(?:\s|$)", message)[which]
+    key, value = shlex.split(typed)[0].split("=")
+    return read(path, **{key: int(value) if key == "class_level" else value})
 
 
 def divided(manifest, *rule, **keys):

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 import shutil
 from urllib.parse import quote
 
@@ -12,14 +11,7 @@ import pytest
 
 from input_pipeline.errors import DataError
 from tests.support.layouts import put
-from tests.support.tables import TRAIN, VAL, photos, read, refusal, rows_of, table
-
-
-def obeying(path, message, which=0):
-    """The dataset with one of the keys that the message gives."""
-    typed = re.findall(r"--config\.data\.(\S+?)[.,]?(?:\s|$)", message)[which]
-    key, value = shlex.split(typed)[0].split("=")
-    return read(path, **{key: int(value) if key == "class_level" else value})
+from tests.support.tables import TRAIN, VAL, obeying, photos, read, refusal, rows_of, table
 
 
 @pytest.mark.parametrize("name", ["survey.csv", "meta/lists/a.txt", "ant/_a.tsv", "../beside.csv"])
@@ -319,3 +311,62 @@ def test_a_missing_training_image_is_not_its_namesake_among_the_validation_image
     assert "not there (1, such as 5.jpg)" in refusal(path)
     found = rows_of(read(path, accept="missing_images"), tmp_path)
     assert found == [sorted(set(train) - {train[5]}), sorted(held[:4])]
+
+
+@pytest.mark.parametrize("source", ["train.txt", "classes.txt", "labels.txt"])
+@pytest.mark.parametrize("order", [sorted(TRAIN), sorted(TRAIN, reverse=True)])
+def test_numbered_validation_labels_are_checked_against_any_other_order(source, order, tmp_path):
+    rows = [photos(tmp_path, "train/{name}/{n}.jpg"), photos(tmp_path, "val/{n}.jpg", VAL, 50)]
+    train, val = ([(file, order.index(name)) for file, name in own] for own in rows)
+    table(tmp_path / "val.txt", *val)
+    others = {"classes.txt": enumerate(order), "labels.txt": ([name.title()] for name in order)}
+    table(tmp_path / source, *others.get(source, train))
+    if order != sorted(order):
+        assert source in (said := refusal(tmp_path))
+        if source == "train.txt":
+            assert rows_of(obeying(tmp_path, said), tmp_path) == list(map(sorted, rows))
+        put(tmp_path / "classes.txt", "\n".join(order))
+    assert rows_of(read(tmp_path), tmp_path) == list(map(sorted, rows))
+
+
+@pytest.mark.parametrize("heading", ["", "id", "Unnamed: 0"])
+def test_a_column_that_counts_the_rows_is_not_the_class(heading, tmp_path):
+    rows = photos(tmp_path, "{name}/img_{n}.jpg")
+    files = table(tmp_path / "files.csv", (heading, "path"), *enumerate(file for file, _ in rows))
+    assert rows_of(read(files), tmp_path)[0] == sorted(rows)
+
+
+def test_a_list_of_images_in_two_levels_of_folders_needs_to_say_which(tmp_path):
+    rows = photos(tmp_path, "{name}/day {odd}/img_{n}.jpg")
+    files = table(tmp_path / "files.csv", ["path"], *([file] for file, _ in rows))
+    assert rows_of(obeying(files, refusal(files)), tmp_path)[0] == sorted(rows)
+
+
+def test_other_facts_about_the_images_do_not_replace_their_numbered_classes(tmp_path):
+    rows = photos(tmp_path / "a", "{name}/img_{n}.jpg", {"0": 3, "1": 4})
+    sources = ((file, "ab"[n % 2]) for n, (file, _) in enumerate(rows))
+    table(tmp_path / "a/metadata.csv", ("file_name", "source"), *sources)
+    assert rows_of(obeying(tmp_path / "a", refusal(tmp_path / "a")), tmp_path / "a")[0] == rows
+
+    rows = photos(root := tmp_path / "b", "img_{n}.jpg", dict.fromkeys(map(str, range(12)), 2))
+    table(root / "labels.txt", *rows)
+    authors = ((file, "ab"[n % 2]) for n, (file, _) in enumerate(rows))
+    table(root / "credits.csv", ("image", "author"), *authors)
+    assert rows_of(obeying(root, refusal(root)), root)[0] == sorted(rows)
+
+
+@pytest.mark.parametrize("heading", ["class_name", "labels"])
+def test_a_category_does_not_silently_win_over_a_finer_column(heading, tmp_path):
+    rows = photos(tmp_path, "img_{n}.jpg")
+    cells = ((file, "insect" if name != "é" else "letter", name) for file, name in rows)
+    labels = table(tmp_path / "all.csv", ("image", "category", heading), *cells)
+    assert rows_of(obeying(labels, refusal(labels)), tmp_path)[0] == sorted(rows)
+
+
+@pytest.mark.parametrize(
+    ("classes", "is_refused"),
+    [(["cat", "dog", "?"], True), (["10", '"10,000"'], False), (["+", "-"], False)],
+)
+def test_odd_cells_are_neither_classes_nor_merged_without_a_word(classes, is_refused, tmp_path):
+    labels = table(tmp_path / "all.csv", *photos(tmp_path, "i_{n}.jpg", dict.fromkeys(classes, 3)))
+    assert classes[-1].strip('"') in (refusal(labels) if is_refused else read(labels).classes)

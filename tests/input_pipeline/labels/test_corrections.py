@@ -51,6 +51,11 @@ def test_only_edited_labels_change_and_only_if_the_table_is_given(form, root):
     assert labels_of(root, table) == labels_of(root, labels=table) == expected
 
 
+def test_a_blank_label_on_an_images_later_row_changes_nothing(root):
+    rows = ("image", "label"), ("train/ant/0000.jpg", "bee"), ("train/ant/0000.jpg", "")
+    assert labels_of(root, tables.table(root.parent / "fixes.csv", *rows))[rows[1][0]] == "bee"
+
+
 def test_an_image_may_get_several_classes_or_none(root):
     rows = ("image", "label"), ("train/ant/0000.jpg", "cat|ant"), ("train/bee/0001.jpg", "")
     tables.table(table := root.parent / "fixes.csv", *rows)
