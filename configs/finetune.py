@@ -10,6 +10,7 @@ def get_config() -> Config:
     config = Config(devices=1, batch_size=16, group_size=16, epochs=10, log_every=10)
     config.init_from = "hf:timm/resnet18.a1_in1k"
     config.calibrate = True
+    config.label_smoothing = 0.0  # Against the sure head of a probe, it would wreck the features.
     config.model.name = "resnet18"  # Other weights bring their own.
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 0.008  # 0.0005 at this batch size.

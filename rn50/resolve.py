@@ -38,6 +38,7 @@ from rn50.weights.trained import Weights
 
 _log = logging.getLogger(__name__)
 _TRY_THE_DEMO = "To try rn50 with no GPU and no download: make demo, or rn50 train --config=demo"
+_OF_A_FROZEN_MODEL = "data.eval_interpolation", "data.eval_crop_fraction", "data.whole_above_aspect"
 # These may differ between the hosts of a job. The data and the teacher are compared by content.
 _OF_ONE_HOST = (
     *("teacher", "data.path", "data.labels", "data.corrections", "data.validation_"),
@@ -202,7 +203,8 @@ def _adopt_init_from(
         theirs = weights.settings
         if "model.name" in overridden and not config.model.module:
             _require_model(weights, ModelSpec.of(config, ()))
-    adopted = {key: theirs[key] for key in MODEL_KEYS if key in theirs and key not in overridden}
+    keys = [*MODEL_KEYS, *(key for key in _OF_A_FROZEN_MODEL if config.probe and theirs.get(key))]
+    adopted = {key: theirs[key] for key in keys if key in theirs and key not in overridden}
     adopted, before = job.from_leader("init_from", adopted), settings.to_dict(config)
     if changed := [f"{key}={value}" for key, value in adopted.items() if value != before[key]]:
         _log.info(f"init_from brings {', '.join(changed)}.")

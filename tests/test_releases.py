@@ -22,7 +22,7 @@ from tests.support import jobs
 RELEASES = Path(__file__).with_name("releases")
 # A run that began before keeps its own: see `SavedRun.kept_settings`.
 CORRECTED = {"mlperf": {"data.crop_min_area": 0.05}, "a2": {"data.eval_crop_fraction": 224 / 235}}
-CORRECTED |= {"a3": CORRECTED["a2"], "finetune": {"data.flip": False}}
+CORRECTED |= {"a3": CORRECTED["a2"], "finetune": {"data.flip": False, "label_smoothing": 0.0}}
 AS_PUBLISHED = {
     "data.transparency": "drop",
     "data.whole_above_aspect": None,

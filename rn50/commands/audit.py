@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import itertools
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -39,12 +41,7 @@ def run(options: Options, config: Config) -> None:
     as_cell = multi_label.as_cell if is_multi_label else "".join
     rows = [_row(one, data, as_cell) for one in found]
     if source.corrections:  # A run takes one table, so this one must not undo the last.
-        listed, earlier = {row[0] for row in rows}, corrections.rows_of(source.corrections)
-        rows += [
-            [image, "earlier", "", label, "", ""]
-            for _, image, label in earlier
-            if image not in listed
-        ]
+        rows = list(_carried_over(rows, source.corrections))
     options.outputs["output"].write_table(corrections.FINDINGS, rows)
     counts = collections.Counter(finding.kind for finding in found)
     summary = (
@@ -71,6 +68,16 @@ def _row(one: Finding, data: Embedded, as_cell: Callable[[Sequence[str]], str]) 
     )
     suggested = "" if one.suggested is None else as_cell(one.suggested)
     return [data.names[one.image], one.kind, f"{one.score:.4f}", label, suggested, other]
+
+
+def _carried_over(rows: list[list[str]], table: Path) -> Iterator[list[str]]:
+    """Each image of the earlier `table` gets its label once, so that one edit can undo that."""
+    earlier, listed = {image: label for _, image, label in corrections.rows_of(table)}, set[str]()
+    for image, kind, score, label, *rest in rows:
+        yield [image, kind, score, "" if image in listed and image in earlier else label, *rest]
+        listed.add(image)
+    for image in itertools.filterfalse(listed.__contains__, earlier):
+        yield [image, "earlier", "", earlier[image], "", ""]
 
 
 def _page(found: list[Finding], data: Embedded, colors: Colors, **values: object) -> str:

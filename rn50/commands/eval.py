@@ -89,10 +89,12 @@ def _show_classes(rows: list[files.Json], means: dict[str, float], has_top5: boo
     columns = {key: heading for key, heading in _COLUMNS.items() if has_top5 or key != "top5"}
     if "average_precision" in rows[0]:
         columns = _MULTI_LABEL_COLUMNS | {key: _COLUMNS[key] for key in ("precision", "f1")}
-    print(*(f"{heading:>9}" for heading in columns.values()), " images  class")
+    intervals = [f"{'top-1, 95%':>17}"] * ("top1_interval" in rows[0])
+    print(*(f"{heading:>9}" for heading in columns.values()), *intervals, " images  class")
     for row in rows:
         name = text.inline(" ".join(dict.fromkeys([row["class"], row["name"]])))
-        print(*(f"{row[key]:>9.1%}" for key in columns), f"{row['count']:>7,}  {name}")
+        ends = (f"{metrics.interval_text(row['top1_interval']):>17}" for _ in intervals)
+        print(*(f"{row[key]:>9.1%}" for key in columns), *ends, f"{row['count']:>7,}  {name}")
     print(
         "macro means: precision {macro_precision:.2%}  recall {macro_recall:.2%}  "
         "F1 {macro_f1:.2%}".format_map(means)

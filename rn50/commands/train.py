@@ -142,10 +142,9 @@ def _train(
     ending = "Fitted the probe" if run.config.probe else f"Finished {end} steps"
     ending = ", ".join(filter(None, [ending, evaluations.early_end_at(end)]))
     _log.info(f"{ending}. {evaluations.summary()}".strip())
-    if "test" in final:
-        _log.info(
-            f"{describe_test(final['test'])} Quote this score, since nothing was chosen on it."
-        )
+    if test := final.get("test"):
+        comment = "" if test["corrected"] else " Quote this score, since nothing was chosen on it."
+        _log.info(describe_test(test) + comment)
     return "finished"
 
 

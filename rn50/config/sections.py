@@ -381,7 +381,7 @@ class OptimizerConfig(Section):
     )
     vit_rate_factors: tuple[float, ...] = setting(
         (1.0, 1.0),
-        "For a ViT or a ConvNeXt, these multiply the learning rate and `head_rate_factor`. A "
+        "For a ViT or a ConvNeXt, these multiply `learning_rate` and `head_rate_factor`. A "
         "ResNet's learning rate would ruin their pretrained weights.",
         Constraint("two numbers above 0", lambda v: len(v) == 2 and min(v) > 0),
     )

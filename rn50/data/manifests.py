@@ -155,12 +155,8 @@ def _for_training(
     if not all(map(len, manifest.splits)):
         remedy = " Give other images." * bool(len(listed.validation))
         raise InputError(" ".join(manifest.notes[len(listed.notes) :]) + remedy)
-    earlier = seen.trained if seen else digests.NONE
-    return Found(
-        RunManifest(manifest, listed.fingerprint(), _roots(source, listed), earlier),
-        listed,
-        pasts=pasts,
-    )
+    kept = RunManifest(manifest, listed.fingerprint(), _roots(source, listed), seen or Seen())
+    return Found(kept, listed, pasts=pasts)
 
 
 def _resumed(config: Config, source: Source, run: SavedRun) -> tuple[Found | None, Seen | None]:
@@ -186,7 +182,7 @@ def _resumed(config: Config, source: Source, run: SavedRun) -> tuple[Found | Non
     if kept and fingerprint in (None, kept.manifest.fingerprint()):
         kept = kept.moved_to(_roots(source, listed)) if listed and kept.listing else kept
     elif fingerprint and (manifest := _recovered(run, source, is_read_alike)):
-        earlier = kept.earlier if kept else digests.NONE
+        earlier = kept.earlier if kept else Seen()
         kept = RunManifest(manifest, listing, _roots(source, listed or manifest), earlier)
     elif fingerprint and listed and (manifest := _from_the_cache(run, listed)):
         kept = RunManifest(manifest, fingerprint, _roots(source, listed))  # The data has changed.

@@ -19,7 +19,8 @@ _SIMILARITIES = 2**24  # That exist at once.
 _BLOCK = 4096
 # Two images are one picture if their features are nearly the same, or if their features are alike
 # and their sketches are nearly the same. Shrinking and recompressing change only the features.
-_SAME_FEATURES, _ALIKE_FEATURES, _SAME_SKETCH = 0.97, 0.5, 0.95
+_SAME_FEATURES, _ALIKE_FEATURES, _SAME_SKETCH = 0.97, 0.5, 0.97
+_RAREST = 10  # Images. A class with fewer gains no more weight, or its noise would hide mistakes.
 _LEAST_ODDS = 2  # Of another label against the image's own.
 
 
@@ -102,7 +103,8 @@ def _wrong_labels(
     if len(parts) < 2 or len(names) < 2:
         return
     if not multi_label:  # Or a rare class would seem to be all mistakes.
-        weights = len(strata) / len(names) / np.bincount(strata)[strata]
+        weights /= np.maximum(np.bincount(strata), _RAREST)[strata]
+        weights /= weights.mean()
     regression = linear.Regression(data.features, classes, len(names), multi_label, on_progress)
     is_small = len(classes) <= linear.MOST_FOR_CROSS_VALIDATION
     penalty, heads = regression.tuned(weights, parts if is_small else parts[:1])

@@ -65,11 +65,16 @@ class Regression:
         """
         best, least, since = (0.0, list[Head]()), np.inf, 0
         solutions = [np.zeros(self._shape) for _ in parts]
+        # A class that is held out whole would only reward the strongest penalty.
+        unseen = (self._targets.T @ (weights * ~part) == 0 for part in parts)
+        scored = [
+            part & (self._targets @ own == 0) for part, own in zip(parts, unseen, strict=True)
+        ]
         for penalty in _PENALTIES.tolist():  # Each starts from the one before.
             loss = 0.0
             for number, part in enumerate(parts):
                 solutions[number] = self._solved(weights * ~part, penalty, solutions[number])
-                loss += self._loss(solutions[number], weights * part)[0]
+                loss += self._loss(solutions[number], weights * scored[number])[0]
             if loss < least:
                 best, least, since = (penalty, list(map(self._head, solutions))), loss, 0
             elif (since := since + 1) == _PATIENCE:

@@ -138,17 +138,13 @@ def _fitted(
         weights *= by_class[labels]
 
     strata, families = splitting.strata_of(manifest), splitting.families(manifest)[:count]
-    # A class that is held out whole would only reward the strongest penalty.
-    in_families = np.bincount(np.unique([strata, families], axis=1)[0])
-    can_spare = ~np.isin(families, families[in_families[strata] == 1])
-    if count > linear.MOST_FOR_CROSS_VALIDATION or not can_spare.any():
-        how, (penalty, (head,)) = (
-            "on the validation images",
-            regression.tuned(weights, [~is_training]),
-        )
+    can_spare = np.bincount(np.unique([strata, families], axis=1)[0]).max() > 1
+    if count > linear.MOST_FOR_CROSS_VALIDATION or not can_spare:
+        how = "on the validation images"
+        penalty, (head,) = regression.tuned(weights, [~is_training])
     else:
         parts = linear.folds(families, strata, run.config.seed)
-        parts = [np.pad(part & can_spare, (0, len(labels) - count)) for part in parts]
+        parts = [np.pad(part, (0, len(labels) - count)) for part in parts]
         how, (penalty, _) = "by cross-validation", regression.tuned(weights * is_training, parts)
         head = regression.fit(weights * is_training, penalty)
     _log.info(f"The head's penalty is {penalty:.2g}, chosen {how}.")

@@ -10,7 +10,7 @@ from input_pipeline.indexing.sources import Source
 from input_pipeline.manifest import Manifest, Split
 from input_pipeline.names import TEST
 from rn50 import files
-from rn50.data import locating
+from rn50.data import locating, manifests
 from rn50.errors import InputError
 from rn50.inference import evaluate, scored_images, statistics
 from rn50.inference.predict import ForwardPass
@@ -69,6 +69,7 @@ def _test_scores(
     run: Resolved, forward: ForwardPass, weights: Weights, source: Source, listed: Manifest
 ) -> files.Json:
     """As `rn50 eval --split=test --json` gives them, but without any validation image."""
+    listed, corrected = manifests.with_digests(listed), _corrected(source, listed)
     try:
         used = dataclasses.replace(weights, _seen=_trained_or_validated_on(run, weights))
         split, left_out, _ = scored_images.choose(source, listed, TEST, [used])
@@ -91,7 +92,20 @@ def _test_scores(
     )
     row = metrics.to_row(EvalRecord.of(weights.step, evaluation.scores_of(totals)))
     row |= evaluate.reliability(evaluation.each_image(totals[0]), split.subjects)
-    return row | {"left_out": left_out, "fingerprint": manifest.validation_fingerprint()}
+    fingerprint = manifest.validation_fingerprint()
+    return row | {"left_out": left_out, "corrected": corrected, "fingerprint": fingerprint}
+
+
+def _corrected(source: Source, listed: Manifest) -> int:
+    """How many of the test images `data.corrections` relabels or leaves out."""
+
+    def rows(own: Manifest) -> set[tuple[str, frozenset[int]]]:
+        labels = enumerate(own.validation.labels.tolist())
+        return {(own.validation.name(n), frozenset(own.classes_of(label))) for n, label in labels}
+
+    if not source.corrections:
+        return 0
+    return len(rows(locating.scan(dataclasses.replace(source, corrections=None))) - rows(listed))
 
 
 def _trained_or_validated_on(run: Resolved, weights: Weights) -> Seen:

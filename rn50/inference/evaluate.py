@@ -18,7 +18,6 @@ from input_pipeline.images.colors import Colors
 from input_pipeline.manifest import Manifest
 from rn50 import files
 from rn50.config import Config, tuning
-from rn50.data import locating
 from rn50.data.batches import PrefetchBuffer, StreamedBatches, center_crop
 from rn50.data.dataset import Dataset
 from rn50.errors import InputError
@@ -89,10 +88,10 @@ def evaluate(
                 f"Only one of {first.origin} and {model.weights.origin} is multi-label, so their "
                 "scores do not compare. Evaluate each by itself."
             )
-    source = scored_images.locate(config.data, wanted_split, first)
+    scored_images.locate(config.data, wanted_split, first)  # A wrong path is reported at once.
     require_same_setup(config)
     devices = choose(config)
-    listed = locating.scan(source)
+    source, listed = scored_images.listed_for(config.data, wanted_split, every)
     if output:
         output.require_apart_from(listed.tables, "the data's labels")
     split, left_out, notes = scored_images.choose(source, listed, wanted_split, every)
@@ -111,14 +110,13 @@ def evaluate(
 def reliability(each_image: dict[str, np.ndarray], subjects: np.ndarray) -> files.Json:
     """The 95% intervals of an evaluation's accuracies, and its calibration error."""
     counts = each_image["labels"] >= 0
-    each, subjects = {n: values[counts] for n, values in each_image.items()}, subjects[counts]
-    found = {f"top{k}_interval": statistics.interval(each["ranks"] < k, subjects) for k in (1, 5)}
+    each = {name: values[counts] for name, values in each_image.items()}
     if "logits" in each:
         answers = scipy.special.expit(each["logits"]), each["targets"]
     else:
         answers = each["probability"], each["ranks"] == 0
     is_finite = np.isfinite(answers[0]).all()
-    return found | {
+    return _intervals(each["ranks"], subjects[counts]) | {
         "calibration_error": statistics.calibration_error(*answers) if is_finite else None
     }
 
@@ -164,9 +162,10 @@ class _Scorer:
         (_, spec, weights), count = self._model, len(self._manifest.validation)
         sums = self._add_up(local_devices)
         by_class = evaluation.ByClass.of(sums[0])
+        each = {name: values[:count] for name, values in evaluation.each_image(sums[0]).items()}
         return Result(
             EvalRecord.of(weights.step, evaluation.scores_of(sums)),
-            _rows(by_class, sums[0], weights.classes),
+            _rows(by_class, each, self._manifest),
             by_class.macro_means(),
             self._matching,
             left_out,
@@ -174,7 +173,7 @@ class _Scorer:
             root,
             self._manifest,
             center_crop(spec.preprocessing).colors,
-            {name: values[:count] for name, values in evaluation.each_image(sums[0]).items()},
+            each,
         )
 
     def _add_up(self, local_devices: Sequence[jax.Device]) -> list[evaluation.Totals]:
@@ -207,18 +206,26 @@ class _Scorer:
 
 
 def _rows(
-    by_class: evaluation.ByClass, sums: evaluation.Totals, names: Sequence[str]
+    by_class: evaluation.ByClass, each_image: dict[str, np.ndarray], data: Manifest
 ) -> list[files.Json]:
-    columns = by_class.scores()
-    if by_class.average_precision is None:
-        columns = {n: sums[n] / np.maximum(by_class.images, 1) for n in ("top1", "top5")} | columns
-    else:
-        columns["average_precision"] = by_class.average_precision
-    return [
-        {"class": names[n], "name": classes.readable(names[n]), "count": round(by_class.images[n])}
-        | {key: float(values[n]) for key, values in columns.items()}
-        for n in np.flatnonzero(by_class.images).tolist()
-    ]
+    scores = by_class.scores()
+
+    def row(number: int) -> files.Json:
+        name, count = data.classes[number], round(by_class.images[number])
+        about = {"class": name, "name": classes.readable(name), "count": count}
+        own = {key: float(values[number]) for key, values in scores.items()}
+        if by_class.average_precision is not None:
+            return about | own | {"average_precision": float(by_class.average_precision[number])}
+        is_own = each_image["labels"] == number
+        ranks, subjects = each_image["ranks"][is_own], data.validation.subjects[is_own]
+        accuracies = {f"top{k}": float(np.mean(ranks < k)) for k in (1, 5)}
+        return about | accuracies | own | _intervals(ranks, subjects)
+
+    return list(map(row, np.flatnonzero(by_class.images).tolist()))
+
+
+def _intervals(ranks: np.ndarray, subjects: np.ndarray) -> files.Json:
+    return {f"top{k}_interval": statistics.interval(ranks < k, subjects) for k in (1, 5)}
 
 
 def relabelled(manifest: Manifest, places: list[int | None], weights: Weights) -> Manifest:

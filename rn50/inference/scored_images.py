@@ -1,5 +1,6 @@
 """Which images an evaluation scores: one split, less those that the weights were trained on."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,19 @@ class Scored(NamedTuple):
     split: Split
     left_out: int = 0
     notes: Sequence[str] = ()
+
+
+def listed_for(
+    data: DataConfig, wanted: str | None, every: Sequence[Weights]
+) -> tuple[Source, Manifest]:
+    """The data and all that it lists, with the subjects that a run kept apart if it has those."""
+    columns = (weights._run.settings.get("data.split_by") for weights in every if weights._run)
+    for column in filter(None, () if data.split_by else columns):
+        with contextlib.suppress(InputError):
+            source = locate(dataclasses.replace(data, split_by=column), wanted, every[0])
+            if not source.options.ignores_subjects:
+                return source, locating.scan(source)
+    return (source := locate(data, wanted, every[0])), locating.scan(source)
 
 
 def locate(data: DataConfig, wanted: str | None, weights: Weights) -> Source:

@@ -39,8 +39,9 @@ class History(NamedTuple):
 
     def compares_with(self, other: "History") -> bool:
         """Whether the two were scored on the same images."""
-        keys = "fingerprint", "validation_fingerprint"
-        is_same = any(key in self.data and self.data[key] == other.data.get(key) for key in keys)
+        keys = "validation_fingerprint", "fingerprint"  # Older runs have only that of the names.
+        key = next((key for key in keys if key in self.data and key in other.data), None)
+        is_same = key is not None and self.data[key] == other.data[key]
         tests = {run.test["fingerprint"] for run in (self, other) if run.test}
         return is_same and len(tests) < 2
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from input_pipeline.indexing import digests, manifest_file
-from input_pipeline.indexing.digests import Digests, Seen
+from input_pipeline.indexing.digests import Seen
 from input_pipeline.manifest import Manifest, Split
 from rn50 import files
 from rn50.buckets.paths import as_path
@@ -21,7 +21,7 @@ class RunManifest(NamedTuple):
     manifest: Manifest
     listing: str | None  # The data's fingerprint before any image was held out or left out.
     roots: Sequence[Path]  # Where the data's two splits lay, and then the data itself.
-    earlier: Digests = digests.NONE  # What the weights were trained on before these splits.
+    earlier: Seen = Seen()  # What the weights were trained on before these splits.
 
     @classmethod
     def read(cls, run: Store) -> Self | None:
@@ -30,15 +30,17 @@ class RunManifest(NamedTuple):
             return None
         manifest, header, arrays = found
         files.check_version(files.MANIFEST, header["format_version"], run.path / files.MANIFEST)
-        return cls(
-            manifest, header["listing"], list(map(as_path, header["roots"])), arrays["earlier"]
-        )
+        earlier = Seen(arrays["earlier"], subjects=arrays.get("earlier_subjects", Seen().subjects))
+        return cls(manifest, header["listing"], list(map(as_path, header["roots"])), earlier)
 
     def write(self, run: Store) -> None:
         """Stores it in that folder."""
         header = {"listing": self.listing, "roots": list(map(str, self.roots))}
         content = manifest_file.serialized(
-            self.manifest, files.versioned(files.MANIFEST, header), earlier=self.earlier
+            self.manifest,
+            files.versioned(files.MANIFEST, header),
+            earlier=self.earlier.trained,
+            earlier_subjects=self.earlier.subjects,
         )
         run.write(files.MANIFEST, content)
 
@@ -47,8 +49,8 @@ class RunManifest(NamedTuple):
         """The images that the run's weights know. A copy that it validates on counts as that."""
         train, validation = (digests.of(split) for split in self.manifest.splits)
         own = train[~np.isin(digests.identities(train), digests.identities(validation))]
-        trained = np.concatenate([self.earlier, own[own[:, 0] > 0]])
-        subjects = np.unique(self.manifest.train.subjects)
+        trained = np.concatenate([self.earlier.trained, own[own[:, 0] > 0]])
+        subjects = np.union1d(self.earlier.subjects, self.manifest.train.subjects)
         return Seen(
             np.unique(trained, axis=0), validation[validation[:, 0] > 0], subjects[subjects > 0]
         )
@@ -57,9 +59,7 @@ class RunManifest(NamedTuple):
         """The same, and aware of any images that have been replaced under their old names."""
         manifest = digests.renewed(self.manifest)
         is_same = np.array_equal(manifest.train.digests, self.manifest.train.digests)
-        return self._replace(
-            manifest=manifest, earlier=self.earlier if is_same else self.seen.trained
-        )
+        return self._replace(manifest=manifest, earlier=self.earlier if is_same else self.seen)
 
     def moved_to(self, roots: Sequence[Path]) -> Self:
         """The same for data that now has those `roots`."""

@@ -79,9 +79,15 @@ def interval_text(interval: Iterable[float]) -> str:
 def describe_test(test: files.Json) -> str:
     """The `test` record of a run's `results.json`, for people."""
     mean_ap = f", and the mAP is {test[MEAN_AP]:.4f}" if MEAN_AP in test else ""
+    corrected = (
+        f" Corrections changed or left out {count_of(count, 'test image')}, which flatters the "
+        "score if they followed a model's suggestions."
+        if (count := test.get("corrected"))
+        else ""
+    )
     return (
         f"On {count_of(test['count'], 'test image')}, top-1 is {test['top1']:.2%} "
-        f"(95% interval {interval_text(test['top1_interval'])}){mean_ap}."
+        f"(95% interval {interval_text(test['top1_interval'])}){mean_ap}.{corrected}"
     )
 
 

@@ -23,6 +23,7 @@ _CORRECTED = {
     "data.eval_crop_fraction": (0.95, 224 / 235),
     "data.flip": (True, False),
 }
+_CORRECTED_IN_FINETUNE = {"label_smoothing": (0.1, 0.0)}  # For later runs too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,9 +109,11 @@ class SavedRun:
         if not (self.steps and then):
             return {}
         keys = migration.BEFORE_THE_KEY.keys() - self._record["config"].keys()
+        corrections = dict(_CORRECTED_IN_FINETUNE if config.init_from else {})
         if self.predates_manifests:  # These are the keys whose values a later rn50 may change.
-            corrected = (key for key, pair in _CORRECTED.items() if (then[key], now[key]) == pair)
-            keys |= {*corrected, *["data.decoded_max_size"] * (not then["data.decoded_max_size"])}
+            corrections |= _CORRECTED
+            keys |= {*["data.decoded_max_size"] * (not then["data.decoded_max_size"])}
+        keys |= {key for key, pair in corrections.items() if (then[key], now[key]) == pair}
         asked = {key: value for key, value in now.items() if key in keys and key not in overridden}
         asked |= self._record.get("asked", {})
         return {

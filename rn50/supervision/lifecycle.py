@@ -19,9 +19,7 @@ from rn50.supervision import regrouping
 from rn50.supervision.group import in_a_sentence
 from rn50.supervision.handshake import Secret
 from rn50.supervision.journal import Journal
-from rn50.supervision.messages import (
-    Outcome,
-)
+from rn50.supervision.messages import Outcome
 from rn50.supervision.supervisor import Supervisor
 from rn50.supervision.worker import STOP_SIGNALS, Work, Worker
 from rn50.text import count_of

@@ -85,7 +85,8 @@ def sums_of_logits(
     multi_label, targets = classifier.spec.multi_label, classifier.one_hot(labels)
     best_own = jnp.where(targets > 0, logits, -jnp.inf).argmax(-1)
     ranks = label_ranks(logits, best_own if multi_label else labels)
-    ranks = jnp.where(targets.any(-1), ranks, jnp.iinfo(ranks.dtype).max)  # Padding has no class.
+    rightly_none = (labels >= 0) & (logits.max(-1) <= 0)  # Padding has no class either.
+    ranks = jnp.where(targets.any(-1), ranks, ~rightly_none * jnp.iinfo(ranks.dtype).max)
     scores = {"loss": objective.criterion(multi_label)(logits, targets), "count": labels >= 0}
     scores |= {f"top{k}": ranks < k for k in (1, 5)}
     scores |= objective.own_metrics(

@@ -60,7 +60,7 @@ class Schedule:
             last_step=min(total, config.stop_at_step or total),
             warmup_steps=warmup,
             eval_every=to_steps(config.eval_every_epochs),
-            peak_learning_rate=config.rate_factors[0] * (scaled if absolute is None else absolute),
+            peak_learning_rate=config.rate_factors[0] * scaled if absolute is None else absolute,
             notice=notice,
         )
 

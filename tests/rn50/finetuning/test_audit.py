@@ -50,6 +50,15 @@ def test_a_class_with_one_image_is_not_judged(count):
     assert not [one for one in findings(*dataset(count)) if one.image % 4]
 
 
+def test_such_classes_do_not_hide_the_mistakes_in_others():
+    embedded, sketches = dataset(100, width=16)
+    for number, name in {0: "b", 1: "c", 2: "d", 97: "x", 98: "y", 99: "z"}.items():
+        embedded.classes[number] = (name,)
+    suggested = {one.image: one.suggested[0] for one in findings(embedded, sketches)}
+    assert suggested.items() >= {0: "a", 1: "b", 2: "c"}.items()
+    assert set(suggested.values()) <= set("abcd")
+
+
 def test_no_table_of_all_pairs_is_made(monkeypatch):
     monkeypatch.setattr(audit, "_SIMILARITIES", 2**20)
     embedded, sketches = dataset(count := 6000)
@@ -93,6 +102,5 @@ def test_a_resized_copy_is_found_names_stay_text_and_the_table_corrects(
     flags = *flags[:2], "--corrections=audit.csv", "--output=again.csv"
     jobs.rn50("audit", *flags, cwd=tmp_path).expect()
     with (tmp_path / "again.csv").open() as file:
-        assert "ant" in [
-            row["label"] for row in csv.DictReader(file) if row["image"] == wrong["image"]
-        ]
+        again = [row for row in csv.DictReader(file) if row["image"] == wrong["image"]]
+    assert [row["label"] for row in again if row["label"]] == ["ant"]

@@ -65,6 +65,12 @@ def test_a_probe_is_a_calibrated_run_whose_headline_is_evals_test_score(probe, p
     assert (other["count"], lead) == (21, round(21 * (found["top1"] - other["top1"])))
 
 
+def test_a_probe_crops_as_its_weights_do(probe, reference):
+    ours, theirs = (rn50.load_weights(run).settings for run in (probe, reference))
+    assert ours["data.eval_interpolation"] == theirs["data.eval_interpolation"] == "bilinear"
+    assert ours["data.eval_crop_fraction"] == theirs["data.eval_crop_fraction"]
+
+
 def test_the_report_keeps_scores_from_other_images_apart(probe, reference, tmp_path):
     again = shutil.copytree(reference, tmp_path / "again")
     flags = reference, probe, again, f"--output={tmp_path}/r.html"
@@ -106,6 +112,30 @@ def test_multi_label_data_with_a_bad_image(photos, reference, tmp_path):
     assert "ant/0.jpg" in task.err
     test = json.loads((tmp_path / "run/results.json").read_text())["test"]
     assert (test["count"], test["mean_average_precision"] > 0.9) == (21, True)
+
+
+def test_a_runs_subjects_are_left_out_by_eval_and_by_its_heirs(photos, reference, tmp_path):
+    def farms(name, farm_of):
+        cells = ((p, p.parent.name, p.parts[-3], farm_of(p)) for p in sorted(photos.glob("*/*/*")))
+        return tables.table(tmp_path / name, ("image", "label", "split", "farm"), *cells)
+
+    def at_first(path):  # Six test images are from a farm that is trained on.
+        return "old" if path.parts[-3] != "val" and int(path.stem) < 6 else path
+
+    settings = SMALL | {"data__split_by": "farm"}
+    first = farms("first.csv", at_first)
+    jobs.train(first, tmp_path / "a", init_from=reference, **settings).expect()
+    found = rn50.evaluate(tmp_path / "a", first, split="test")
+    assert (found["count"], found["left_out"]) == (15, 6)
+
+    second = farms("second.csv", lambda path: at_first(path) if path.parts[-3] == "test" else path)
+    fixes = tables.table(
+        tmp_path / "fixes.csv", ("image", "label"), (photos / "test/cat/20.jpg", "no_label")
+    )
+    settings |= {"init_from": tmp_path / "a", "data__labels": second, "data__corrections": fixes}
+    said = jobs.train(photos, tmp_path / "b", **settings).expect().out
+    assert "On 14 test images" in said
+    assert ("changed or left out 1 test image," in said, "Quote this" in said) == (True, False)
 
 
 def test_numbered_classes_copies_in_the_test_split_and_new_labels(photos, reference, tmp_path):

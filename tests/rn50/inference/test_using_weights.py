@@ -35,6 +35,9 @@ def test_eval_on_any_devices_gives_the_runs_own_figures_and_each_classes(
     assert 0 < whole.pop("calibration_error") < 1
     assert whole == pytest.approx(expected, abs=1e-6)
     assert [row["count"] for row in by_class.values()] == [13, 12, 12]
+    for row in by_class.values():
+        test = stats.binomtest(round(row["count"] * row["recall"]), row["count"])
+        assert row["top1_interval"] == pytest.approx(list(test.proportion_ci(method="wilson")))
 
     shutil.copytree(folders / "val/cat", tmp_path / "cat")  # Here its label would be 0.
     (tmp_path / "cat/bad.jpg").write_bytes(b"")

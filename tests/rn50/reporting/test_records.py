@@ -1,5 +1,6 @@
 import pytest
 
+from rn50.reporting.history import History
 from rn50.run_folder.metrics import Evaluations
 
 
@@ -34,3 +35,11 @@ def test_the_summary_gives_the_moving_averages_best_where_that_is_better():
     ]
     assert "was 50.00%, at step 1. That is the moving average's" in Evaluations(rows).summary()
     assert Evaluations(rows, since=1).summary() == "The best top-1 was 20.00%, at step 2."
+
+
+def test_runs_on_other_pictures_with_the_same_names_do_not_compare():
+    def run(**own):
+        return History(None, {}, {"fingerprint": "names", **own}, {}, [], [], {})
+
+    raw, denoised = run(validation_fingerprint="raw"), run(validation_fingerprint="denoised")
+    assert [raw.compares_with(other) for other in (raw, denoised, run())] == [True, False, True]

@@ -1,15 +1,18 @@
 import shutil
 import types
+from pathlib import Path
 
 import jax
 import pytest
 
+import rn50
 from rn50.cluster import host
 from rn50.config import Config, settings
 from rn50.errors import InputError
 from rn50.run_folder.folder import RunFolder, Start
 from rn50.run_folder.metrics import Evaluations
 from rn50.run_folder.saved import SavedRun
+from rn50.store import Store
 
 DATA = {"train": 70, "validation": 37, "classes": ["a"], "fingerprint": "f1"}
 
@@ -98,3 +101,11 @@ def test_a_folder_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("os.access", lambda *_: False)  # Permissions do not bind root.
     with pytest.raises(InputError, match=f"{tmp_path} is read-only"):
         RunFolder(tmp_path / "new").require_room(Config(), state_of(1))
+
+
+def test_a_finetune_run_that_began_with_label_smoothing_keeps_it():
+    config = rn50.load_config("finetune")
+    record = {"config": settings.to_dict(config) | {"label_smoothing": 0.1}, "asked": {}}
+    saved = SavedRun(Store(Path()), [6], record)
+    assert saved.kept_settings(config, ()) == {"label_smoothing": 0.1}
+    assert saved.kept_settings(config, {"label_smoothing"}) == {}

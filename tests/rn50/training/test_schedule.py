@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import rn50
 from rn50.config import Config, OptimizerConfig
 from rn50.errors import InputError
 from rn50.training.schedule import Schedule
@@ -19,6 +20,13 @@ def test_steps_win_over_epochs_and_a_long_warm_up_is_shortened_with_a_notice():
     schedule = Schedule.from_config(Config(steps=50, stop_at_step=20), 1_281_167)
     assert (schedule.total_steps, schedule.last_step, schedule.warmup_steps) == (50, 20, 5)
     assert "shortened from 6255 steps to 5" in schedule.notice
+
+
+@pytest.mark.parametrize(("absolute", "peak"), [(None, 2e-6), (1e-5, 1e-5)])
+def test_a_vits_factor_leaves_an_absolute_learning_rate_alone(absolute, peak):
+    config = rn50.load_config("finetune", model__name="vit_small_patch14_dinov2")
+    config.optimizer.absolute_learning_rate = absolute
+    assert Schedule.from_config(config, 100).peak_learning_rate == pytest.approx(peak)
 
 
 def test_a_batch_larger_than_the_data_is_refused():
