@@ -70,6 +70,7 @@ test-gpu:
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -v -s -m gpu --confcutdir=tests/gpu tests/gpu
 
 test-recipes: $(WITH_CUDA)/.ready $(TORCH)/.ready
+	scripts/install_cluster_tools.sh $(abspath $(S3)) debootstrap buildah
 	$(WITH_CUDA)/bin/python -m pytest -q -m recipes $(TWO_AT_ONCE)
 
 lint: $(READY)

@@ -1,6 +1,6 @@
 """Puts seeded faults into small real jobs, and checks that no run is lost.
 
-    python -m benchmarks.faults --count=300 --seed=0
+    python -m benchmarks.faults --count=1000 --seed=0
 
 Each run has up to three hosts on a private network, and takes several faults. After each, the job
 must train on, or end within its deadline with the right exit codes and cause, and leave no process.

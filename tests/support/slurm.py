@@ -22,7 +22,7 @@ def require(*programs, root=True):
     missing = [name for name in programs if not shutil.which(name)]
     if missing or (root and os.geteuid() != 0):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"needs root and {', '.join(programs)}; run `make test-cluster` as root")
+        give_up(f"needs root and {', '.join(programs)}; as root, its make target installs them")
 
 
 class Slurm:
