@@ -97,13 +97,18 @@ def explode(moment, flag_file):
     at(moment, action)
 
 
-def explode_once_tracked():
-    """Crashes the run once its last logger has been started and given a row."""
+def once_tracked(fault, *arguments):
+    """Strikes once the run's last logger has been started and given a row."""
     from rn50.loggers import MLflow
 
     logged = threading.Event()
     before(MLflow, "__call__", logged.set)
-    at(5, lambda: logged.wait(120) / 0)
+    fault(*arguments, 5)
+    at(5, lambda: logged.wait(120))  # The later patch acts first.
+
+
+def crash(moment):
+    at(moment, lambda: 1 / 0)
 
 
 def lose_storage(moment):

@@ -65,7 +65,7 @@ def test_a_resumed_run_continues_its_run_in_wandb_and_in_mlflow(folders, tmp_pat
         jobs.TINY.read_text().replace("return", trackers.replace("*", "MLflow, WandB"))
     )
     for stop in (3, 5):
-        task = jobs.train(folders, run, config=config, stop_at_step=stop)
+        task = jobs.train(folders, run, config=config, steps=40, stop_at_step=stop)
         assert "Warning: loggers" not in task.expect().err
 
     from mlflow import MlflowClient
@@ -82,10 +82,10 @@ def test_a_resumed_run_continues_its_run_in_wandb_and_in_mlflow(folders, tmp_pat
     assert [json.dumps(loss).encode() in logged for _, loss in jobs.losses(run)] == [True] * 5
 
     for fault, code, shown in (
-        ("send('SIGTERM', 2)", 75, ("KILLED", "stopped")),
-        ("explode_once_tracked()", 1, ("FAILED", "crashed")),
+        ("once_tracked(crash)", 1, ("FAILED", "crashed")),
+        ("once_tracked(send, 'SIGTERM')", 75, ("KILLED", "stopped")),
     ):
-        jobs.train(folders, run, config=config, fault=fault).expect(code)
+        jobs.train(folders, run, config=config, steps=40, fault=fault).expect(code)
         tracked = client.get_run(tracked.info.run_id)
         assert (tracked.info.status, tracked.data.tags["rn50.state"]) == shown
 
