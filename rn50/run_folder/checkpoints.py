@@ -237,11 +237,13 @@ def _checkpointer(state_handler: Any) -> Any:
         state=state_handler(multiprocessing_options=alone),
         about=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
     )
-    options = ocp.handlers.CompositeCheckpointHandler(
-        handler_registry=handlers,
-        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+    # The store makes it whole at once. In a mounted bucket, each further rename would be a copy.
+    in_place = ocp.path.atomicity.CommitFileTemporaryPath
+    options = {"multiprocessing_options": alone, "temporary_path_class": in_place}
+    handler = ocp.handlers.CompositeCheckpointHandler(
+        handler_registry=handlers, composite_options=ocp.CompositeOptions(**options)
     )
-    return ocp.Checkpointer(options, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, **options)
 
 
 def _flatten(state: TrainState) -> Arrays:

@@ -161,3 +161,21 @@ def test_nothing_that_is_not_finite_is_saved(saver, checkpoints, replicas, state
     with pytest.raises(RunError, match="not finite after step 6"), saver:
         saver.save(6, replicas.put(state))
     assert checkpoints.steps() == []
+
+
+def test_a_save_renames_one_folder_since_a_mounted_bucket_copies_it(
+    checkpoints, state, monkeypatch
+):
+    moved = []
+
+    def counted(rename):
+        def call(source, target):
+            moved.extend([os.path.basename(target)] * os.path.isdir(source))
+            rename(source, target)
+
+        return call
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, counted(getattr(os, name)))
+    checkpoints.save(3, state, {})
+    assert moved == ["3"]
