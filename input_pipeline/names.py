@@ -118,6 +118,11 @@ def folders(path: str) -> list[str]:
     return folded(path).replace("\\", "/").split("/")[:-1]
 
 
+def parent(path: str) -> str:
+    """The `folded` name of the folder that holds a file, or nothing if its path gives none."""
+    return "".join(folders(path)[-1:]).strip(".")
+
+
 def is_litter(name: str) -> bool:
     """Whether a name is that of a hidden file, or of one that an operating system leaves."""
     return name.startswith(".") or name in _LITTER

@@ -7,7 +7,7 @@ from typing import Any
 
 from input_pipeline.containers import records
 from input_pipeline.errors import DataError
-from input_pipeline.labels import columns, splits
+from input_pipeline.labels import grid, splits
 from input_pipeline.listing import Document, Listing, Scan, Table, Tag
 from input_pipeline.manifest import MAX_RECORD_BYTES, Storage
 from input_pipeline.options import LayoutOptions, flag
@@ -109,7 +109,7 @@ def _roles(path: Path, schema: Any, batches: Any, scan: Scan) -> list[str]:
     is_named = any(map(scan.options.role_of, (path.name, path.parent.name)))
     if column not in schema.names:
         if scan.options.split_column or scan.options.split_values:
-            raise columns.no_column(path, "split_column", column, ", ".join(schema.names))
+            raise grid.no_column(path, "split_column", column, ", ".join(schema.names))
         return []
     values = list(map(str, _values(batches, column)))
     roles = splits.roles(set(values), column, scan.options)

@@ -17,7 +17,7 @@ import numpy as np
 from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.formats import tfrecord
-from input_pipeline.labels import multi_label, text
+from input_pipeline.labels import cells, multi_label, text
 from input_pipeline.listing import Listing, Scan, Tag
 from input_pipeline.manifest import Split
 
@@ -34,11 +34,11 @@ class ClassMap:
     Synsets are sorted. Other names keep the order of their numbers, or else are sorted too.
     """
 
-    def __init__(self, train: Listing, scan: Scan) -> None:
+    def __init__(self, train: Listing, held: Listing | None, scan: Scan) -> None:
         self._train, self._scan = train, scan
         _require_tags(train)
         self._is_named = all(tag.name for tag in train.tags)
-        self._by_number = self._stored_names() if self._is_named else self._names_for_numbers()
+        self._by_number = self._stored_names() if self._is_named else self._names_for_numbers(held)
         found = [self._by_number[number] for number in sorted(self._by_number)]
         if not found or all(map(names.SYNSET.fullmatch, found)):
             found = sorted(set(found) or {str(tag.name) for tag in train.tags})
@@ -69,9 +69,11 @@ class ClassMap:
                 f"{self._train.origin} numbers its classes, and {listing.origin} names them. Put "
                 f"classes.txt in {self._scan.near[0]}, with a name a line in the numbers' order."
             )
-        if all(name.isdecimal() for name in self.names) and not self._by_number:
-            by_number = {int(name): name for name in self.names}
-        elif self._by_number and (listing.format == self._train.format or not self._is_named):
+        by_number = {int(name): name for name in self.names if re.fullmatch(r"-?\d+", name)}
+        are_names = len(by_number) == len(self.names) or all(t.number in by_number for t in tags)
+        if are_names and not self._by_number:
+            return lambda tag: by_number.get(tag.number or 0)
+        if self._by_number and (listing.format == self._train.format or not self._is_named):
             by_number = self._by_number
         else:
             first, listed = self._first_number(listing, tags), self._listed_names(len(self.names))
@@ -123,9 +125,12 @@ class ClassMap:
             )
         return by_number
 
-    def _names_for_numbers(self) -> dict[int, str]:
+    def _names_for_numbers(self, held: Listing | None) -> dict[int, str]:
         train = self._train
-        numbers = set()
+        numbers = {tag.number for tag in train.tags if tag.number is not None}
+        if train.origin in self._scan.tables and self._are_ids(numbers):
+            others = {tag.number for tag in (held or train).tags if tag.number is not None}
+            return {number: str(number) for number in numbers | others}
         for position, tag in enumerate(train.tags):
             if tag.number is None or not 0 <= tag.number < _MAX_CLASSES:
                 raise DataError(
@@ -133,7 +138,6 @@ class ClassMap:
                     f"the others a number from 0 to {_MAX_CLASSES - 1:,}. "
                     f"Correct it in {train.origin}."
                 )
-            numbers.add(tag.number)
         first = int(numbers == set(range(1, len(numbers) + 1)))
         if first:
             self._scan.notes.append(f"The labels in {train.origin} count from 1.")
@@ -147,6 +151,12 @@ class ClassMap:
             enumerate(self._listed_names(count) or map(str, range(first, first + count)), first)
         )
 
+    def _are_ids(self, numbers: set[int]) -> bool:
+        """Whether a table's numbers are no positions, as 1001 and 1007 or -1 and 1 are not."""
+        if not numbers or min(numbers) < 0 or max(numbers) <= 2 * len(numbers):
+            return numbers == {-1, 1}
+        return all(len(lines) != max(numbers) + 1 for _, lines in self._lists(*NAME_FILES))
+
     def _listed_names(self, count: int) -> list[str] | None:
         for path, lines in self._lists(*NAME_FILES):
             found = [synset[0] if (synset := names.SYNSET.match(x)) else x for x in lines]
@@ -159,8 +169,8 @@ class ClassMap:
     def _lists(self, *files: str) -> Iterator[tuple[Path, list[str]]]:
         for folder in map(self._scan.stamp, self._scan.near):
             for path in (folder / name for name in files if (folder / name).is_file()):
-                lines = text.lines_of(self._scan.stamp(path).read_bytes(), path)
-                yield path, [line.strip() for _, line in lines]
+                text.require_readable(content := self._scan.stamp(path).read_bytes(), path)
+                yield path, [line.strip() for _, line in text.lines_of(content)]
 
 
 class LabelSets:
@@ -194,13 +204,6 @@ class LabelSets:
         return dataclasses.replace(
             listing.split, labels=np.array(labels, np.int32)[listing.split.labels]
         )
-
-
-def is_unlabelled(tag: Tag, scan: Scan) -> bool:
-    """Whether a tag is such as `no_label` or `NA`, and the user has not said that it is a class."""
-    own = multi_label.classes_of(tag) if tag.name else []
-    is_none = len(own) == 1 and names.is_no_label(own[0])
-    return is_none and "no_label" not in scan.options.accepted
 
 
 def note_unlabelled(count: int, total: int, origin: Path, scan: Scan) -> None:
@@ -268,7 +271,9 @@ def _require_tags(listing: Listing) -> None:
 def _labelled_part(listing: Listing, scan: Scan) -> Listing:
     """A format that numbers its named classes has them on purpose."""
     none = [
-        n for n, tag in enumerate(listing.tags) if tag.number is None and is_unlabelled(tag, scan)
+        n
+        for n, tag in enumerate(listing.tags)
+        if tag.number is None and cells.is_unlabelled(tag, scan.options)
     ]
     if not none:
         return listing

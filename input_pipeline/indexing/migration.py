@@ -19,7 +19,7 @@ from input_pipeline.formats import folders
 from input_pipeline.indexing import manifest_file, splitting
 from input_pipeline.indexing.sources import Source
 from input_pipeline.indexing.splitting import Splitting
-from input_pipeline.labels import text
+from input_pipeline.labels import grid, text
 from input_pipeline.listing import Document, Format, Listing, Scan
 from input_pipeline.manifest import Manifest, Split, Stamp
 from input_pipeline.options import NO_COLUMN
@@ -37,6 +37,7 @@ def manifest_with(
 ) -> Manifest | None:
     """The manifest that has that fingerprint, if any reading of the source or of the cache does."""
     readings = _readings(source, is_first_releases, progress) if source else ()
+    readings = (own for reading in readings for own in (reading, *_with_ids_as_positions(reading)))
     for listed in itertools.chain(readings, _cached(cache_dir, source) if cache_dir else ()):
         manifest = listed if len(listed.validation) else _held_out_by_position(listed, rule)
         if manifest.fingerprint() == fingerprint:
@@ -55,10 +56,12 @@ def _readings(source: Source, is_first_releases: bool, progress: Progress) -> It
             tables.extend(manifest.tables)
 
     yield from read(source)
+    yield from read(source, class_level=1)  # They found no workbook, and little JSON.
     if is_first_releases:  # It knew no split column either.
         train, *held = (p._replace(format=_AsFirstListed(p.format)) for p in source.places)
         first = dataclasses.replace(source, train=train, validation=next(iter(held), None))
         yield from read(first, split_column=NO_COLUMN)
+    yield from read(source, accept=f"{options.accept},{grid.OPEN_QUOTE}") if options.labels else ()
     for word in ("val", "valid", "validation", "dev", "eval") if options.split_values else ():
         yield from read(source, split_values=f"{options.split_values},{word}=validation")
     for path in filter(Path.is_file, set(tables)):
@@ -67,6 +70,15 @@ def _readings(source: Source, is_first_releases: bool, progress: Progress) -> It
             yield from read(source, split_column=heading)
         for heading in set(re.findall(r"(?i)\b\w*id\b", start)):
             yield from read(source, image_column=heading)
+
+
+def _with_ids_as_positions(manifest: Manifest) -> Iterator[Manifest]:
+    """Labels such as 10 and 20 could give a class for every number from 0 to 20."""
+    if not manifest.label_sets and all(re.fullmatch("[0-9]{1,5}", n) for n in manifest.classes):
+        ids = np.array(manifest.classes, np.int32)
+        train, held = (dataclasses.replace(s, labels=ids[s.labels]) for s in manifest.splits)
+        classes = tuple(map(str, range(ids.max() + 1)))
+        yield dataclasses.replace(manifest, classes=classes, train=train, validation=held)
 
 
 def _cached(cache_dir: Path, source: Source | None) -> Iterator[Manifest]:

@@ -94,9 +94,9 @@ class Whereabouts:
             return tables.divided([self._tagged(listings[TRAIN], alone)], scan)
         held = self._tagged(listings[VALIDATION], self._for(VALIDATION, scan))
         train = by_path.tag_images(listings[TRAIN], self._for(TRAIN, scan))
-        if held.origin == train.origin and held.origin.suffix in search.SUFFIXES:
-            _require_told_apart(train, held)
         if not (train.roles or held.roles):
+            if held.origin == train.origin and held.origin.suffix in search.SUFFIXES:
+                _require_told_apart(train, held)
             return train, held
         both = (train, TRAIN), (held, VALIDATION)
         parts = [own._replace(roles=own.roles or [role] * len(own.split)) for own, role in both]
@@ -152,7 +152,7 @@ class Whereabouts:
         classes = (
             LabelSets(first)
             if scan.options.multi_label
-            else ClassMap(first, self._for(TRAIN, scan))
+            else ClassMap(first, held, self._for(TRAIN, scan))
         )
         nothing = first.split.take(np.arange(0))
         splits = [classes.label(listing) if listing else nothing for listing in (train, held)]

@@ -14,9 +14,9 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.formats import folders
 from input_pipeline.indexing import discovery
-from input_pipeline.indexing.classes import is_unlabelled, note_unlabelled
+from input_pipeline.indexing.classes import note_unlabelled
 from input_pipeline.indexing.discovery import Place, Places
-from input_pipeline.labels import by_path, columns, devkit, records, search, table, text
+from input_pipeline.labels import by_path, cells, devkit, grid, records, search, table, text
 from input_pipeline.labels.lookup import Anywhere
 from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import Document, Listing, Scan, Tag
@@ -141,23 +141,22 @@ class Pool:
         return table.read(content, path, lookup, self._scan, role)
 
     def _no_images(self, path: Path, lookup: Anywhere) -> DataError:
-        content = Document(path).head(2**12)
-        lines = [line[:200] for _, line in text.lines_of(content)[:2]]
-        if content.startswith(b"PK"):
-            sheets = records.sheets(Document(path).content(), path).values()
-            lines = [",".join(cells)[:200] for rows in sheets for _, cells in rows][:2]
-        if not "".join(lines).strip("[]{} "):
+        content = Document(path).content()
+        rows = (",".join(r) for own in records.sheets(content, path).values() for _, r in own)
+        texts = () if content.startswith(text.BINARY) else text.lines_of(content[: 2**12])
+        lines = [line[:200] for line in [*rows, *(line for _, line in texts)]]
+        if not (lines := [line for line in lines if line.strip("[]{} ")][:2]):
             return DataError(f"{path} is empty. Give a table with a row for each image.")
         if (
             len(lines) == 1
-            and not re.search(r"\b\d|{", lines[0])
+            and not re.search(r'\b\d|{|":', lines[0])
             and not _PATH_OF_IMAGE.search(lines[0])
         ):
             return DataError(f"{path} has only a header, {lines[0]}. Add a row for each image.")
         column = self._scan.options.image_column
         is_there = re.search(rf"\b{re.escape(column or '')}\b", " ".join(lines), re.IGNORECASE)
         if column and not column.isdecimal() and not is_there:
-            return columns.no_column(path, "image_column", column, "".join(lines[:1]))
+            return grid.no_column(path, "image_column", column, "".join(lines[:1]))
         example = f", such as {lookup.images[0]}" if lookup.images else ", which has none"
         return DataError(
             f"{path} names none of the images in {self._root}{example}. It begins: "
@@ -231,7 +230,9 @@ def _in_their_homes(labels: Labels, lookup: Anywhere, scan: Scan) -> dict[int, E
 
 def _without_unlabelled(entries: Mapping[int, Entry], scan: Scan) -> dict[int, Entry]:
     """They go before the classes are numbered, so that `NA` among numbers changes nothing."""
-    kept = {n: entry for n, entry in entries.items() if not is_unlabelled(entry.tag, scan)}
+    kept = {
+        n: entry for n, entry in entries.items() if not cells.is_unlabelled(entry.tag, scan.options)
+    }
     note_unlabelled(len(entries) - len(kept), len(entries), as_path(str(scan.options.labels)), scan)
     return kept
 
@@ -270,25 +271,17 @@ def _tags(
         return tags, []
 
     # The very classes that the data has anyway keep their order, as the list of `rn50 data` needs.
-    cells = {n: text.as_written(entry.cell) for n, entry in used.items()}
-    if set(cells.values()) == {text.as_written(name) for name, count in known.items() if count}:
+    written = {n: text.as_written(entry.cell) for n, entry in used.items()}
+    if set(written.values()) == {text.as_written(name) for name, count in known.items() if count}:
         places = {text.as_written(name): place for place, name in enumerate(known)}
-        return {n: Tag(number=places[cell]) for n, cell in cells.items()}, list(known)
-    numbers = sorted({tag.number for tag in tags.values() if tag.number is not None})
-    if any(tag.name for tag in tags.values()):
-        return {n: tag if tag.name else Tag(used[n].cell) for n, tag in tags.items()}, []
-    if numbers[0] < 0:
-        return tags, []
+        return {n: Tag(number=places[cell]) for n, cell in written.items()}, list(known)
 
     # Numbers take the names of their folders, where each has its own.
-    pairs = {(tag.number, os.path.basename(os.path.dirname(images[n]))) for n, tag in tags.items()}
-    folder_of = dict(pairs)
-    is_named = len(pairs) == len(numbers) == len(set(folder_of.values())) > 1
-    if is_named and not any(re.fullmatch(r"\d*", folder) for folder in folder_of.values()):
-        classes = [folder_of[number] for number in numbers]
-    elif numbers[-1] > 2 * len(numbers):  # They are ids, and not positions.
-        classes = list(map(str, numbers))
-    else:
+    folder_of = {n: os.path.basename(os.path.dirname(images[n])) for n in tags}
+    pairs = {(-1 if tag.number is None else tag.number, folder_of[n]) for n, tag in tags.items()}
+    numbers, classes = zip(*sorted(pairs), strict=True)
+    is_named = len(pairs) == len(set(numbers)) == len(set(classes)) > 1 and numbers[0] >= 0
+    if not is_named or any(re.fullmatch(r"\d*", folder) for folder in classes):
         return tags, []
-    positions: dict[int | None, int] = {number: place for place, number in enumerate(numbers)}
-    return {n: Tag(number=positions[tag.number]) for n, tag in tags.items()}, classes
+    places = {folder: place for place, folder in enumerate(classes)}
+    return {n: Tag(number=places[folder]) for n, folder in folder_of.items()}, list(classes)

@@ -10,8 +10,8 @@ from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.indexing.classes import NAME_FILES
 from input_pipeline.labels import columns, search, splits, subjects, table, text
-from input_pipeline.labels.columns import Grid
-from input_pipeline.labels.lookup import InOneSplit
+from input_pipeline.labels.grid import LABEL_HEADERS, Grid
+from input_pipeline.labels.lookup import Lookup
 from input_pipeline.listing import Document, Listing, Scan
 from input_pipeline.manifest import Manifest
 from input_pipeline.names import TRAIN, VALIDATION
@@ -27,6 +27,8 @@ _OF_OTHER_THINGS = re.compile(  # As a heading.
     r"folder|dir|path|licen[cs]e|author|photographer|credit|source|url|date|width|height", re.I
 )
 _LIST_OF_A_SPLIT = re.compile(rb'"(train|val|test)\w*"\s*:\s*\[', re.IGNORECASE)  # In JSON.
+# The later ones leave the spaces in a name.
+_BETWEEN_NAMES = r"""[\s,;|"':\[\]{}<>=]+""", r"""[\n\t,;|"<>]+""", r"(?m)\n| \S+$"
 _MOST_DOCUMENTS, _NAMED_DOCUMENTS = 100, 8
 
 
@@ -77,13 +79,14 @@ class _Reading:
             for example, label in enumerate(split.labels.tolist())
         }
         images = [
-            (f"{listing.origin.name}/{image}", given[name])
+            (f"{listing.origin.name}/{image}", name)
             for listing in listings
             for example, image in enumerate(listing.images)
             if (name := listing.split.name(example)) in given
         ]
-        self._lookup = InOneSplit([image for image, _ in images], None, LayoutOptions())
-        self._given = [own for _, own in images]
+        self._lookup = Lookup([image for image, _ in images], [None] * len(images), LayoutOptions())
+        self._files = [name for _, name in images]
+        self._given = [given[name] for name in self._files]
         self._classes = list(map(_plain, manifest.classes))
         self._numbers = [str(numbering[name]) for name in manifest.classes if name in numbering]
         self._has_splits = bool(len(manifest.validation))
@@ -93,9 +96,13 @@ class _Reading:
         is_ours, is_promising = path.is_relative_to(root), bool(_OF_TABLES.search(path.stem))
         if suffix in _UNREADABLE:
             return is_ours and (is_promising or suffix != ".mat")
-        numbers_count = is_promising or (is_ours and suffix in (".csv", ".tsv", ".xlsx"))
+        is_of_a_split = names.is_split(path.name) or names.may_be_held_out(path.name)
+        is_a_table = is_of_a_split or suffix in (".csv", ".tsv", ".xlsx")
+        numbers_count = is_promising or (is_ours and is_a_table)
         try:
             is_text = suffix not in (".xlsx", ".parquet")
+            if is_ours and not numbers_count:  # Any file has a few numbers, but a table has many.
+                numbers_count = 2 * self._count_named(document, True) > min(len(self._given), 200)
             named = self._count_named(document, numbers_count) if is_text else 0
             if "submission" in path.name.lower() or (is_text and named < 2 - is_ours):
                 return False
@@ -104,10 +111,7 @@ class _Reading:
             return False
         except DataError:  # It names images, or is a workbook, and cannot be read.
             return is_ours
-        grid = grid and grid.without(
-            lambda name: any(map(names.is_test, names.folders(name)[:1])) and self._has_splits
-        )
-        is_of_a_split = names.is_split(path.name) or names.may_be_held_out(path.name)
+        grid = grid.without(_is_in_a_test_folder) if grid and self._has_splits else grid
         is_list_of_a_split = is_of_a_split and not self._has_splits
         if not grid:  # Such as a bare list, or COCO's JSON.
             has_lists = not self._has_splits and _LIST_OF_A_SPLIT.search(document.head(2**22))
@@ -115,17 +119,20 @@ class _Reading:
             return named > 1 and bool(is_list_of_a_split or has_lists or is_about_labels)
         if not numbers_count and all(map(str.isdecimal, grid.values(grid.image))):
             return False
+        name = grid.rows[0][1][grid.image]
+        if not is_ours and all(
+            table.is_another_file(name, path, self._files[n]) for n in self._lookup.find(name)
+        ):
+            return False
         is_partial = len(grid.rows) < len(self._given) or names.role_of(path.name) != TRAIN
         return (is_list_of_a_split and is_partial) or self._differs_from(grid)
 
     def _count_named(self, document: Document, numbers_count: bool) -> int:
-        start = " ".join(line for _, line in text.lines_of(document.head(2**16)))
-        words = (
-            w
-            for w in re.split(r"[\s,;|\"':\[\]{}<>=]+", start)
-            if numbers_count or not w.isdecimal()
-        )
-        return len({found[0] for word in set(words) if (found := self._lookup.find(word))})
+        """How many images the start of a file names, in any syntax."""
+        start = "\n".join(line for _, line in text.lines_of(document.head(2**16)))
+        words = {word.strip() for between in _BETWEEN_NAMES for word in re.split(between, start)}
+        found = (self._lookup.find(w) for w in words if w and (numbers_count or not w.isdecimal()))
+        return len({examples[0] for examples in found if examples})
 
     def _differs_from(self, grid: Grid) -> bool:
         found = [self._lookup.find(name) for name in grid.values(grid.image)]
@@ -150,21 +157,19 @@ class _Reading:
         marks = [own for own in candidates.values() if set(map(text.truth, own)) == {True, False}]
         if len(marks) > 1:
             candidates["each class"] = list(map(str, zip(*marks, strict=True)))
-        named = [
-            own
-            for name, own in candidates.items()
-            if name.lower().startswith(columns.LABEL_HEADERS)
-        ]
-        if len(candidates) == 1 and not grid.headers and "label" in grid.path.stem.lower():
+        named = [own for name, own in candidates.items() if name.lower().startswith(LABEL_HEADERS)]
+        is_alone = len(candidates) == 1
+        if is_alone and not grid.headers and "label" in grid.path.stem.lower():
             named = list(candidates.values())
-        likely = named or [own for own in candidates.values() if self._may_be_classes(own)]
+        likely = named or [
+            own for own in candidates.values() if self._may_be_classes(own, is_alone)
+        ]
         return bool(likely) and not any(self._agrees(own, classes) for own in likely)
 
-    def _may_be_classes(self, values: Sequence[str]) -> bool:
-        """Captions do not recur, and large numbers are more often sizes or ages."""
-        are_large = all(re.fullmatch(r"[-\d.]*", v) for v in values) and any(
-            len(v) > 1 for v in values
-        )
+    def _may_be_classes(self, values: Sequence[str], is_alone: bool) -> bool:
+        """Captions do not recur. Among other columns, large numbers are mostly sizes or ages."""
+        are_numbers = all(re.fullmatch(r"[-\d.]*", value) for value in values)
+        are_large = are_numbers and max(map(len, values)) > 1 and not is_alone
         recur = 1 < len(set(values)) <= len(values) / 2
         return not are_large and (recur or not set(self._classes).isdisjoint(values))
 
@@ -176,6 +181,12 @@ class _Reading:
         if set(said) <= set(self._classes) or len(set(own)) < min(2, len(self._classes)):
             return all([v] == [self._classes[n] for n in own] for v, own in pairs)
         return columns.go_together(said, own)
+
+
+def _is_in_a_test_folder(image: str) -> bool:
+    """The folders in between may be any machine's."""
+    folders = names.folders(image)
+    return any(map(names.is_test, folders[:1] + folders[-2:]))
 
 
 def _plain(name: str) -> str:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels import multi_label, records, text
-from input_pipeline.labels.columns import cell
-from input_pipeline.listing import MAX_TABLE_BYTES
+from input_pipeline.labels.text import cell
+from input_pipeline.listing import Document
 from input_pipeline.manifest import Ambiguity, Manifest, Split
 
 FINDINGS = ("image", "finding", "score", "label", "suggested", "other")  # An audit's columns.
@@ -23,9 +23,8 @@ _HEADER_ROWS = 20  # Titles may come first.
 
 def are_findings(content: bytes, path: Path) -> bool:
     """Whether a file is an audit's table, which names only a few of the images."""
-    if not content.startswith(b"PK\x03\x04"):
-        content = content[: 2**14].replace(b"\0", b"").decode("ascii", "ignore").encode()
-    header = next(_from_the_header(content, path), (0, []))[1]
+    start = content if content.startswith(text.BINARY) else content[: 2**14]
+    header = next(_from_the_header(start, path), (0, []))[1]
     return {"finding", "suggested"} <= set(map(str.lower, header))
 
 
@@ -78,9 +77,8 @@ def applied(manifest: Manifest, path: Path, root: Path) -> Manifest:
 
 def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
     """Each row's place for a message, its image and its label."""
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise DataError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MiB. Use fewer rows.")
-    rows, listed = _from_the_header(path.read_bytes(), path), set[str]()
+    text.require_readable(content := Document(path).content(), path)
+    rows, listed = _from_the_header(content, path), set[str]()
     if not (header := [heading.lower() for heading in next(rows, (0, []))[1]]):
         raise DataError(f"{path} has no header with the columns image and label. Add one.")
     for line, cells in rows:
@@ -96,11 +94,9 @@ def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _from_the_header(content: bytes, path: Path) -> Iterator[text.Row]:
-    if content.startswith(b"PK\x03\x04"):
-        readings: Sequence[list[text.Row]] = list(records.sheets(content, path).values())
-    else:
-        lines = text.lines_of(content, path)
-        readings = [text.separated_by(separator)(lines) for separator in ",;\t|"]
+    readings: Iterable[list[text.Row]] = records.sheets(content, path).values() or (
+        text.separated_by(separator)(text.lines_of(content)) for separator in ",;\t|"
+    )
     for rows in readings:
         for number, (_, cells) in enumerate(rows[:_HEADER_ROWS]):
             if {"image", "label"} <= set(map(str.lower, cells)):

@@ -1,4 +1,7 @@
-"""ImageNet's devkit. Its ground truth numbers the classes from 1, in the order of `meta.mat`."""
+"""The files that label ImageNet's validation images by their order, and do not name them.
+
+The devkit's ground truth numbers the classes from 1, in the order of `meta.mat`.
+"""
 
 import io
 import re
@@ -6,6 +9,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels import text
 from input_pipeline.listing import Tag
@@ -50,6 +54,15 @@ def tags_for(images: Sequence[str], path: Path) -> list[Tag] | None:
             "Download ILSVRC2012_devkit_t12.tar.gz again."
         )
     return [tags[number] for number in numbers]
+
+
+def bare_synsets(images: Sequence[str], content: bytes) -> list[Tag] | None:
+    """The tags in TensorFlow's list of synsets, which is in the order of the images' names."""
+    lines = [line.strip() for _, line in text.lines_of(content)]
+    if len(lines) != len(images) or not all(map(names.SYNSET.fullmatch, lines)):
+        return None
+    by_name = dict(zip(sorted(images), lines, strict=True))
+    return [Tag(by_name[image]) for image in images]
 
 
 def _read(path: Path) -> tuple[bytes, bytes]:

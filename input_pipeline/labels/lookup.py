@@ -1,6 +1,5 @@
 """Which image a table's cell means: a name with or without its folders and its extension."""
 
-import abc
 import collections
 import functools
 import itertools
@@ -8,7 +7,7 @@ import operator
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from input_pipeline import names
@@ -18,77 +17,86 @@ from rn50.buckets.paths import is_in_bucket
 
 _UPLOAD_PREFIX = re.compile(r"/upload/\d+/[0-9a-f]{8}-")  # Label Studio adds it to a file's name.
 
+_Index = dict[Hashable, list[int]]
 
-class Lookup(abc.ABC):
-    """Finds examples by name. An example is a position in `images`, which has their paths."""
 
-    images: Sequence[str]
+class Lookup:
+    """Finds examples by name. An example is a position in `images`, which has their paths.
 
-    def find(self, name: str, role: str | None = None) -> list[int]:
+    `homes` are the splits whose folders the images lie in, where that is known.
+    """
+
+    def __init__(
+        self, images: Sequence[str], homes: Sequence[str | None], options: LayoutOptions
+    ) -> None:
+        self.images, self.homes, self._role_of = list(images), list(homes), options.role_of
+        self._by_stem = _index(map(names.stem, images))
+        parents = {image.rpartition("/")[0] for image in images}
+        self._folders = {names.parent(f"{parent}/") for parent in parents} - {""}
+        self.has_several_folders = len(parents) > 1
+
+    def find(self, cell: str, role: str | None = None) -> list[int]:
         """The examples that a path or a URL could mean, in a row that is of that split."""
-        found = self._at(name, role) or next(
-            filter(None, (self._at(p, role) for p in paths_in(name))), []
-        )
-        if not found and _UPLOAD_PREFIX.search(name):
-            found = self._by_uploaded_name.get(
-                _UPLOAD_PREFIX.split(urllib.parse.unquote(name))[-1], []
-            )
+        path = text.unguarded(cell)
+        found = self._at(path, role)
+        found = found or next(filter(None, (self._at(p, role) for p in paths_in(cell))), [])
+        if not found and _UPLOAD_PREFIX.search(cell):
+            uploaded = _UPLOAD_PREFIX.split(urllib.parse.unquote(cell))[-1]
+            found = self._by_uploaded_name.get(uploaded, [])
         if len(found) > 1:  # Such as a photo and its mask.
-            return [e for e in found if self.images[e].endswith(os.path.splitext(name)[1])] or found
+            return [e for e in found if self.images[e].endswith(os.path.splitext(cell)[1])] or found
         return found
+
+    def _at(self, path: str, role: str | None) -> list[int]:
+        """The table may have the rows of other splits too, whose images are not listed here."""
+        found, folder = self._most_like(path, role), names.parent(path)
+        if folder not in self._folders and names.is_split(folder):
+            return [e for e in found if self.homes[e] in (None, self._role_of(folder))]
+        return found
+
+    def _most_like(self, path: str, role: str | None) -> list[int]:
+        """A missing cat/1.jpg is never taken for dog/1.jpg. Another machine's folder may differ."""
+        stem, folder = names.stem(path), names.parent(path)
+        if folder in self._folders:
+            found = self._by_folder_and_stem.get((folder, stem), [])
+        else:
+            found = self._by_stem.get(stem, [])
+        found = found or (self._by_number.get(path, []) if path.isdecimal() else [])
+        if len(found) < 2:
+            return found
+        if folder in self._folders:
+            shared = [_shared_folders(path, self.images[example]) for example in found]
+            found = list(itertools.compress(found, map(max(shared).__eq__, shared)))
+        role = next(filter(None, map(self._role_of, names.folders(path))), role)
+        at_home = [example for example in found if role and self._split_of(example) == role]
+        return at_home or [e for e in found if f"/{path}".endswith(f"/{self.images[e]}")] or found
+
+    def _split_of(self, example: int) -> str | None:
+        top = self.images[example].rpartition("/")[0].partition("/")[0]
+        unused = names.UNUSED if names.is_test(top) else None
+        return self.homes[example] or self._role_of(top, exactly=True) or unused
 
     @functools.cached_property
-    def _by_uploaded_name(self) -> dict[str, list[int]]:
+    def _by_folder_and_stem(self) -> _Index:
+        return _index((names.parent(image), names.stem(image)) for image in self.images)
+
+    @functools.cached_property
+    def _by_number(self) -> _Index:
+        """Spreadsheets drop an id's leading zeros."""
+        return _index(names.stem(image).lstrip("0") or "0" for image in self.images)
+
+    @functools.cached_property
+    def _by_uploaded_name(self) -> _Index:
         """Label Studio turns spaces into underscores, and drops brackets and the like."""
-        by_name = collections.defaultdict(list)
-        for example, image in enumerate(self.images):
-            by_name[re.sub(r"[^-\w.]", "", os.path.basename(image).replace(" ", "_"))].append(
-                example
-            )
-        return by_name
-
-    @abc.abstractmethod
-    def _at(self, name: str, role: str | None) -> list[int]: ...
-
-
-def paths_in(url: str) -> Iterator[str]:
-    """The paths that a cell may stand for, if it is a URL as annotation tools write them."""
-    if re.search(r"%\w\w|\?", url):
-        path = re.sub(r"^.*\?(d|fileuri)=", "", url).partition("?")[0]
-        yield urllib.parse.unquote(path)
-        yield urllib.parse.unquote_plus(path)
-
-
-class InOneSplit(Lookup):
-    """The `Lookup` for the images of one split, whose label file may have other splits' rows."""
-
-    def __init__(self, images: Sequence[str], role: str | None, options: LayoutOptions) -> None:
-        self.images = images
-        self._role_of = options.role_of
-        self._role = role
-        self._by_stem = collections.defaultdict(list)
-        for example, image in enumerate(images):
-            self._by_stem[names.stem(image)].append(example)
-
-    def _at(self, name: str, role: str | None) -> list[int]:
-        """Folders count only where they tell some apart."""
-        found, whole = self._by_stem.get(names.stem(name), []), "/" + name.replace("\\", "/")
-        folder = whole.rpartition("/")[0].rpartition("/")[2]
-        if self._role and names.is_split(folder) and self._role_of(folder) != self._role:
-            return [
-                e for e in found if whole.endswith(f"/{self.images[e]}") and "/" in self.images[e]
-            ]
-        if len(found) > 1:
-            paths = {example: f"/{self.images[example]}" for example in found}
-            return [e for e, p in paths.items() if whole.endswith(p) or p.endswith(whole)] or found
-        return found
+        files = (os.path.basename(image).replace(" ", "_") for image in self.images)
+        return _index(re.sub(r"[^-\w.]", "", file) for file in files)
 
 
 class Anywhere(Lookup):
     """The `Lookup` for a table that the user has named, whose images may lie in any folders.
 
     `images` are paths from `root`, and gain any file elsewhere that a row gives a path to, from
-    `root` or from `table_folder`. `homes` are the splits whose folders they lie in.
+    `root` or from `table_folder`.
     """
 
     def __init__(
@@ -99,51 +107,30 @@ class Anywhere(Lookup):
         root: Path,
         options: LayoutOptions,
     ) -> None:
-        self._role_of = options.role_of
-        self.images: list[str] = list(images)
-        self.homes = list(homes)
+        super().__init__(images, homes, options)
         self.table_folder = self._root = root
         self._real_root = os.path.realpath(root)
         self._exact = collections.defaultdict(list, {a: [e] for a, e in aliases.items()})
-        self._by_tail = collections.defaultdict(list)
-        self._by_number = collections.defaultdict(list)  # Spreadsheets drop an id's leading zeros.
         for example, image in enumerate(images):
-            parts = _parts(image)
-            for tail in {parts[-1:], parts[-2:]}:
-                self._by_tail[tail].append(example)
-            if parts[-1].isdecimal():
-                self._by_number[parts[-1].lstrip("0") or "0"].append(example)
             for form in {image, image if image.isprintable() else text.as_written(image)}:
                 self._exact[form].append(example)
-        self._folders = {tail[0] for tail in self._by_tail if len(tail) > 1}
 
-    def _at(self, name: str, role: str | None) -> list[int]:
+    def _at(self, path: str, role: str | None) -> list[int]:
         """The file at that path, or else those most like it."""
-        path = text.unguarded(name)
-        found = self._exact.get(path) or self._file_at(path) or self._most_like(_parts(path))
-        found = found or self._by_number.get(path, [])
+        found = self._exact.get(path) or self._file_at(path) or self._most_like(path, role)
         if len(found) > 1:
-            role = next(filter(None, map(self._role_of, _parts(path)[:-1])), role)
-            at_home = [example for example in found if role and self.homes[example] == role]
-            return at_home or [e for e in found if role and self._top(e) == role] or found
+            return [example for example in found if role and self.homes[example] == role] or found
         # Where the splits share names, a missing image is not its namesake in another split.
-        if found and role in (names.TRAIN, names.VALIDATION) and len(_parts(path)) == 1:
+        if found and role in (names.TRAIN, names.VALIDATION) and not names.folders(path):
             home = self._split_of(found[0])
             pair = {home} if home == names.UNUSED else {home, role}
             if home != role and any(pair <= splits for splits in self._splits_with_namesakes):
                 return []
         return found
 
-    def _split_of(self, example: int) -> str | None:
-        is_apart = names.is_test(self.images[example].rpartition("/")[0].partition("/")[0])
-        return self.homes[example] or self._top(example) or (names.UNUSED if is_apart else None)
-
-    def _top(self, example: int) -> str | None:
-        return self._role_of(self.images[example].partition("/")[0], exactly=True)
-
     @functools.cached_property
     def _splits_with_namesakes(self) -> set[frozenset[str]]:
-        namesakes = (found for tail, found in self._by_tail.items() if len(tail) == 1 < len(found))
+        namesakes = (found for found in self._by_stem.values() if len(found) > 1)
         homes = {frozenset(filter(None, map(self._split_of, found))) for found in namesakes}
         return {splits for splits in homes if len(splits) > 1}
 
@@ -162,20 +149,22 @@ class Anywhere(Lookup):
                 return self._exact[own]
         return []
 
-    def _most_like(self, parts: tuple[str, ...]) -> list[int]:
-        """A missing cat/1.jpg is never taken for dog/1.jpg. Another machine's folder may differ."""
-        is_known = len(parts) > 1 and parts[-2] in self._folders
-        found = self._by_tail.get(parts[-2:] if is_known else parts[-1:], [])
-        if is_known and len(found) > 1:
-            shared = [_shared_tail(parts, _parts(self.images[example])) for example in found]
-            most = max(shared)
-            return [example for example, n in zip(found, shared, strict=True) if n == most]
-        return found
+
+def paths_in(url: str) -> Iterator[str]:
+    """The paths that a cell may stand for, if it is a URL as annotation tools write them."""
+    if re.search(r"%\w\w|\?", url):
+        path = re.sub(r"^.*\?(d|fileuri)=", "", url).partition("?")[0]
+        yield urllib.parse.unquote(path)
+        yield urllib.parse.unquote_plus(path)
 
 
-def _parts(path: str) -> tuple[str, ...]:
-    return (*names.folders(path), names.stem(path))
+def _index(keys: Iterable[Hashable]) -> _Index:
+    index = collections.defaultdict(list)
+    for example, key in enumerate(keys):
+        index[key].append(example)
+    return index
 
 
-def _shared_tail(one: Sequence[str], other: Sequence[str]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, reversed(one), reversed(other))))
+def _shared_folders(one: str, other: str) -> int:
+    pairs = map(operator.eq, reversed(names.folders(one)), reversed(names.folders(other)))
+    return sum(itertools.takewhile(bool, pairs))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from input_pipeline.errors import DataError
-from input_pipeline.labels.text import Line, Row
+from input_pipeline.labels.text import BINARY, Line, Row
 from input_pipeline.listing import MAX_TABLE_BYTES
 
 ANNOTATION_ID = "annotation_id"  # A column of every flat export from Label Studio.
@@ -42,8 +42,14 @@ def json_rows(lines: Sequence[Line], path: Path) -> list[Row]:
     return _rows([(number, flat) for number, record in records for flat in _flattened(record)])
 
 
-def parquet_rows(content: bytes, path: Path) -> list[Row]:
-    """The rows of a Parquet file, after a header."""
+def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
+    """The rows of each sheet of an Excel workbook, or of Parquet as one. Text has no sheets."""
+    if content.startswith(b"PAR1"):
+        return {"": _parquet_rows(content, path)}
+    return _workbook(content, path) if content.startswith(BINARY) else {}
+
+
+def _parquet_rows(content: bytes, path: Path) -> list[Row]:
     import pyarrow.parquet  # noqa: PLC0415
 
     try:
@@ -53,8 +59,8 @@ def parquet_rows(content: bytes, path: Path) -> list[Row]:
     return _rows(list(enumerate(records, 1)))
 
 
-def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
-    """The rows of each sheet of an Excel workbook. A formula gives its last result."""
+def _workbook(content: bytes, path: Path) -> dict[str, list[Row]]:
+    """A formula gives its last result."""
     import openpyxl  # noqa: PLC0415
 
     found = {}

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from input_pipeline import names
 from input_pipeline.errors import DataError
 from input_pipeline.labels import columns, devkit, table
-from input_pipeline.labels.lookup import InOneSplit
+from input_pipeline.labels.grid import LABEL_HEADERS
+from input_pipeline.labels.lookup import Lookup
 from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import MAX_TABLE_BYTES, Document, Listing, Scan, Tag
 from input_pipeline.names import TRAIN, UNUSED, VALIDATION
@@ -18,6 +19,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".xlsx")
 MAX_UNNAMED = 20  # More text files of a kind in one folder are captions or notes.
 
 _PROMISING = re.compile(r".*(label|class|solution|devkit).*|metadata|train|val\w*", re.IGNORECASE)
+_PROSE = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 def may_hold_labels(name: str, size: int) -> bool:
@@ -34,10 +36,13 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
     documents = given or _near(scan, listing.documents)
     if wary := wary and not given and not scan.options.names_a_column:
         documents = [d for d in documents if _PROMISING.fullmatch(d.path.stem)]
-    lookup = InOneSplit(listing.images, None if scan.is_alone else scan.role, scan.options)
+    if not (documents := sorted(documents, key=_is_second_choice)):
+        return None
+    homes = [None if scan.is_alone else scan.role] * len(listing.images)
+    lookup = Lookup(listing.images, homes, scan.options)
     whole: list[Labels] = []
     partial, problems = [], []
-    for document in sorted(documents, key=_is_second_choice):
+    for document in documents:
         if _is_second_choice(document) and (whole or (wary and document.path.stem == "metadata")):
             continue  # Hugging Face's holds captions as often as classes.
         try:
@@ -45,11 +50,8 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
                 partial.append(labels)
                 whole.append(_complete(labels, listing.images))
         except DataError as error:
-            if (
-                document.path.suffix.lower() != ".json"
-                or given
-                or _PROMISING.fullmatch(document.path.stem)
-            ):
+            is_other_json = document.path.suffix.lower() == ".json" and not given
+            if not is_other_json or _PROMISING.fullmatch(document.path.stem):
                 problems.append(error)
     # Names leave no doubt about the numbering. And Kaggle's val.txt numbers images, not classes.
     named = [labels for labels in whole if any(e.tag.name for e in labels.entries.values())]
@@ -93,7 +95,7 @@ def _is_second_choice(document: Document) -> bool:
     return document.path.suffix.lower() in (".jsonl", ".json", ".xlsx")
 
 
-def _read(document: Document, lookup: InOneSplit, scan: Scan) -> Labels | None:
+def _read(document: Document, lookup: Lookup, scan: Scan) -> Labels | None:
     if not document.archive and devkit.is_devkit(document.path):
         tags = devkit.tags_for(lookup.images, document.path)
         return Labels.of_tags(document.path, tags) if tags else None
@@ -113,7 +115,7 @@ def _check_against_folders(labels: Labels, images: Sequence[str], scan: Scan) ->
     """Beside folders such as 0/ and 1/, a column such as `source` need not be the classes."""
     tags = [labels.entries[example].tag for example in range(len(images))]
     agrees = columns.go_together(tags, [image.rpartition("/")[0] for image in images])
-    if labels.heading and not (agrees or labels.heading.lower().startswith(columns.LABEL_HEADERS)):
+    if labels.heading and not (agrees or labels.heading.lower().startswith(LABEL_HEADERS)):
         scan.report_ambiguity(
             "label_column",
             f"The classes would be the column {labels.heading} of {labels.path}. If they are the "
@@ -137,16 +139,30 @@ def _by_one(listing: Listing, found: list[Labels], scan: Scan) -> Listing:
                 "the other away."
             )
     divides = labels.has_splits and scan.is_alone
-    is_its_own = labels.path.parent == listing.origin or names.role_of(labels.path.name)
-    is_complete = is_its_own or (scan.is_alone and not names.is_split(listing.origin.name))
-    labels.announce("labels" if divides else f"{scan.role} labels", scan, bool(is_complete))
+    lost = labels._replace(missing=_lost_images(labels, listing, scan))
+    lost.announce("labels" if divides else f"{scan.role} labels", scan)
     if labels.has_splits and not divides and any(e.role != scan.role for e in entries):
         raise DataError(
             f"{labels.path} puts some images of {listing.origin} in another split. To obey it, add "
             f"{flag('labels', labels.path)}. To obey the folders, {flag('split_column', 'none')}."
         )
-    roles = [entry.role or TRAIN for entry in entries] if divides else ()
+    roles = [entry.role or TRAIN for entry in entries] if labels.has_splits else ()
     return table.applied(entries, listing, labels.path)._replace(roles=roles)
+
+
+def _lost_images(labels: Labels, listing: Listing, scan: Scan) -> Sequence[str]:
+    """Where a table has the rows of both splits, an image is lost only if both lack it."""
+    is_its_own = labels.path.parent == listing.origin or names.role_of(labels.path.name)
+    if is_its_own or (scan.is_alone and not names.is_split(listing.origin.name)):
+        return labels.missing
+    elsewhere, scan.unmatched[labels.path] = scan.unmatched.get(labels.path, ()), {*labels.missing}
+    has_test_split = any(names.is_test(e.name) for folder in scan.near for e in names.peek(folder))
+    return [
+        name
+        for name in labels.missing
+        if name in elsewhere and not any(map(names.is_test, names.folders(name)))
+        if "/" in name or not has_test_split
+    ]
 
 
 def _by_one_for_each_split(listing: Listing, tables: list[Labels], scan: Scan) -> Listing | None:
@@ -192,7 +208,7 @@ def _near(scan: Scan, inside: Sequence[Document]) -> Iterator[Document]:
             )
             # A lone folder may be either split.
             may_fit = role == scan.role or unnamed or (role and scan.is_alone)
-            if may_fit and not scan.is_output(scan.stamp(path)):
+            if may_fit and not _PROSE.match(path.name) and not scan.is_output(scan.stamp(path)):
                 yield Document(path)
     for document in inside:
         role = scan.options.role_of(document.path.name)

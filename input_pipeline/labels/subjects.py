@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 
 from input_pipeline import names
-from input_pipeline.labels.columns import LABEL_HEADERS, Grid
+from input_pipeline.labels.grid import LABEL_HEADERS, Grid
 from input_pipeline.options import LayoutOptions
 
 # Whatever several images may be of, the broadest first.
@@ -15,19 +15,7 @@ _KINDS = (
 )
 _NEVER_CLASSES = _KINDS[:5]
 _OF_IDS = {
-    "id",
-    "uid",
-    "no",
-    "nr",
-    "num",
-    "number",
-    "code",
-    "#",
-    "uuid",
-    "guid",
-    "nbr",
-    "hash",
-    "key",
+    *("id", "uid", "no", "nr", "num", "number", "code", "#", "uuid", "guid", "nbr", "hash", "key"),
 }
 _QUALIFIERS = {"name", "instance", "unique", "anon", "anonymized", "anonymised", "hashed", "pseudo"}
 _NO_SUBJECTS = {*LABEL_HEADERS, "annotator", "annotation", "labeler", "species", "license", ""}

@@ -1,24 +1,17 @@
 """A table of labels: a row for each image, with its name, its class and perhaps its split."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.labels import (
-    columns,
-    corrections,
-    multi_label,
-    records,
-    splits,
-    subjects,
-    table_checks,
-    text,
-)
-from input_pipeline.labels.columns import Grid
-from input_pipeline.labels.lookup import Lookup
+from input_pipeline.labels import cells, corrections, devkit, multi_label, splits, subjects, text
+from input_pipeline.labels.columns import Columns
+from input_pipeline.labels.grid import Grid, names_an_image, of_file
+from input_pipeline.labels.lookup import Lookup, paths_in
 from input_pipeline.listing import Listing, Scan, Tag
 from input_pipeline.manifest import Ambiguity
 from input_pipeline.names import UNUSED, VALIDATION
@@ -27,8 +20,8 @@ from input_pipeline.options import LayoutOptions, flag
 _PREDICTIONS = ["file", "class", "name", "probability"]  # How rn50's own tables begin.
 _SCORES = ["image", "label", "predicted", "probability"]
 _IMAGE = re.compile(rb"\.(jpe?g|png|tif|bmp|webp)", re.IGNORECASE)
+_FILE = re.compile(r"\w\.[A-Za-z]\w{2,3}$|\.(jpe?g|png)\b", re.IGNORECASE)
 _UNANNOTATED = {Tag(names.NO_LABEL), multi_label.tag_of([names.NO_LABEL])}
-_NO_NUMBER = {"?", "-", ".", "none", "na", "missing"}
 _ROWS_A_REPORT = 50_000
 
 
@@ -67,32 +60,18 @@ class Labels(NamedTuple):
         """Whether it gives classes. If not, it only lists images."""
         return any(entry.tag != Tag() for entry in self.entries.values())
 
-    def announce(self, whose: str, scan: Scan, is_complete: bool = True) -> None:
-        """Records it as the source of `whose` labels, with what a person should know of it.
-
-        Unless `is_complete`, it may have the rows of other splits too, whose images lie elsewhere.
-        """
+    def announce(self, whose: str, scan: Scan) -> None:
+        """Records it as the source of `whose` labels, with what a person should know of it."""
         scan.tables.append(self.path)
         count = [f"Rows that name no image here: {len(self.missing):,}."] * bool(self.missing)
         scan.notes.append(" ".join([f"The {whose} are from {self.path}.", *self.remarks, *count]))
         for ambiguity in self.ambiguities:
             scan.report_ambiguity(*ambiguity)
-        missing = self.missing
-        if not is_complete:  # Then an image is lost once the other split lacks it too.
-            elsewhere = scan.unmatched.setdefault(self.path, own := set(missing))
-            has_test_split = any(names.is_test(e.name) for f in scan.near for e in names.peek(f))
-            missing = [
-                name
-                for name in missing
-                if elsewhere is not own and name in elsewhere
-                if not any(map(names.is_test, names.folders(name)))
-                and ("/" in name or not has_test_split)
-            ]
-        if missing:
+        if self.missing:
             scan.report_ambiguity(
                 "missing_images",
-                f"{self.path} names images that are not there ({len(missing):,}, such as "
-                f"{missing[0]}), so those rows would not be used. Put the images back, or "
+                f"{self.path} names images that are not there ({len(self.missing):,}, such as "
+                f"{self.missing[0]}), so those rows would not be used. Put the images back, or "
                 "remove the rows.",
             )
 
@@ -109,235 +88,210 @@ def read(
 
     Anything ambiguous raises `DataError`, with the line and the key that settles it.
     """
-    options = scan.options
-    if not (
-        grid := grid_of(content, path, lookup, options, bool(options.labels or scan.label_file))
-    ):
-        return _bare_synsets(lookup.images, content, path)
-    split = columns.split_column(grid, options)
-    chosen = columns.label_columns(grid, options, split, _ids(grid, lookup))
-    if options.multi_label and len(chosen) == 1:  # Commas part the classes, and quotes are missing.
-        for _, cells in grid.overflowing(chosen[0], split):
-            cells[chosen[0] :] = [",".join(filter(None, cells[chosen[0] :]))]
-    classes_in = _reader(grid, chosen, options)
-    roles = (
-        {} if split is None else splits.roles({*grid.values(split)}, grid.heading(split), options)
-    )
-    ambiguities = list(table_checks.on_columns(grid, chosen, split, options))
-    ids = subjects.columns_of(grid, options, chosen)
-    subject_of, is_label_studios = subjects.of_rows(grid, ids), grid.is_label_studios
-    is_for_scoring = VALIDATION in (role, scan.role) or (scan.is_alone and not options.labels)
-    if is_for_scoring and {*roles.values()} == {UNUSED}:  # A test set, given by itself.
-        split, roles = None, {}
-    needs_class = bool(chosen) or is_label_studios or not (options.labels or split is not None)
-
-    entries: dict[int, Entry] = {}
-    missing = table_checks.missing_images(grid, split, options)
-    for done, (line, cells) in enumerate(grid.rows, 1):
-        if done % _ROWS_A_REPORT == 0:
-            scan.progress(f"Reading {path.name}", done, len(grid.rows))
-        name, where = cells[grid.image], f"{path}, line {line}"
-        value = "" if split is None else columns.cell(cells, split)
-        if split is not None and not roles[value]:
-            raise splits.unknown(where, value)
-        own_role = roles.get(value)
-        if not (found := lookup.find(name, own_role or role)):
-            missing.append(name)
-            continue
-        if len(found) > 1:
-            one, other = (lookup.images[example] for example in found[:2])
-            raise DataError(
-                f"{where}: {name} could be {one} or {other}. Give its whole name, "
-                f"or leave a folder out with {flag('skip_folders', 'NAME')}."
-            )
-        entry = Entry(line, Tag(), role=own_role, subject=subject_of[done - 1])
-        classes = classes_in(cells)
-        if not any(classes) and (is_label_studios or "empty_labels" in options.accepted):
-            classes = [names.NO_LABEL] * needs_class
-        if own_role != UNUSED and needs_class:
-            entry = _labelled(entry, classes, options, f"{where}: {name}")
-        earlier = entries.setdefault(found[0], entry)
-        if earlier.role != entry.role:
-            raise DataError(
-                f"{where}: {name} is in another split on line {earlier.line}. Keep one."
-            )
-        if is_label_studios and _UNANNOTATED.intersection((earlier.tag, entry.tag)):
-            entries[found[0]] = entry if earlier.tag in _UNANNOTATED else earlier
-            continue
-        if earlier.tag != entry.tag and not options.multi_label:
-            raise DataError(
-                f"{where}: {name} has another label on line {earlier.line}. "
-                f"Keep one, or to train on both, {multi_label.REMEDY}."
-            )
-        if earlier.tag != entry.tag:
-            both = [*multi_label.classes_of(earlier.tag), *classes]
-            entries[found[0]] = earlier._replace(tag=multi_label.tag_of(both))
-    named = {entry.tag.name for entry in entries.values() if entry.cell and entry.tag.name}
-    taken = {entry.line: lookup.images[example] for example, entry in entries.items()}
-    ambiguities += table_checks.on_images(grid, taken, options)
-    ambiguities += table_checks.on_classes(grid, named, options)
-    remarks = list(_remarks(grid, chosen, split, ids))
-    heading = grid.heading(chosen[0]) if len(chosen) == 1 else ""
-    return Labels(path, entries, remarks, ambiguities, missing, heading) if entries else None
+    is_given = bool(scan.options.labels or scan.label_file)
+    if grid := grid_of(content, path, lookup, scan.options, is_given):
+        return _Reader(grid, lookup, scan, role).labels()
+    tags = names.role_of(path.name) == VALIDATION and devkit.bare_synsets(lookup.images, content)
+    return Labels.of_tags(path, tags) if tags else None
 
 
 def grid_of(
     content: bytes, path: Path, lookup: Lookup, options: LayoutOptions, is_given: bool = False
 ) -> Grid | None:
-    """The table in a file of any kind. None if it names no image, or is rn50's own output."""
+    """The table in a file. None if it names no image, or is rn50's own output."""
     if corrections.are_findings(content, path):
         return None
-    if content.startswith(b"PAR1"):
-        grid = columns.grid_of_rows(records.parquet_rows(content, path), path, lookup, options)
-    elif content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        grid = _only_sheet(content, path, lookup, options)
-    else:
-        lines = text.lines_of(content, path if is_given or _IMAGE.search(content) else None)
-        is_named_json = options.labels and lines and path.suffix.lower() in (".json", ".jsonl")
-        start = " ".join(line[:100] for _, line in lines[:3])
-        if is_named_json or re.match(r'\s*(\[\s*)?\{\s*"', start):
-            grid = columns.grid_of_rows(records.json_rows(lines, path), path, lookup, options)
-        else:
-            grid = columns.grid_of_lines(lines, path, lookup, options)
-        if grid and not is_given:  # Any other file may be as garbled as it likes.
-            text.lines_of(content, path)
-    header = grid.above[-1][:4] if grid and grid.above else []
+    if is_given or _IMAGE.search(content):
+        text.require_readable(content, path)
+    if not (grid := of_file(content, path, lookup, options)):
+        return None  # It is some other file, and may be as garbled as it likes.
+    text.require_readable(content, path)
+    header = grid.above[-1][:4] if grid.above else []
     if header == _PREDICTIONS and is_given and not options.label_column:
         raise DataError(
             f"{path} holds rn50's own predictions, and no labels. To train on them all the same, "
             f"add {flag('label_column', 'class')}."
         )
     is_own = header in (_PREDICTIONS, _SCORES) and not is_given
-    return grid.without(options.skips) if grid and not is_own else None
+    return None if is_own else grid.without(options.skips)
 
 
-def _remarks(grid: Grid, chosen: list[int], split: int | None, ids: list[int]) -> Iterator[str]:
-    if len(chosen) > 1:
-        yield "It has a column for each class."
-    elif chosen and grid.others(split, *chosen):
-        yield f"The classes are its column {grid.name(chosen[0])}."
-    if split is not None:
-        yield f"The splits are its column {grid.name(split)}."
-    if ids:
-        yield f"Rows with the same {grid.name(ids[0])} stay in one split."
+def is_another_file(name: str, table: Path, image: str) -> bool:
+    """Whether a row's path leads to a file that is there, and is only a namesake of `image`."""
+    own = os.path.join(table.parent, name)
+    return os.path.isfile(own) and os.path.isfile(image) and not os.path.samefile(own, image)
 
 
-def _only_sheet(content: bytes, path: Path, lookup: Lookup, options: LayoutOptions) -> Grid | None:
-    sheets = records.sheets(content, path).items()
-    grids = {t: g for t, rows in sheets if (g := columns.grid_of_rows(rows, path, lookup, options))}
-    most = max((len(grid.rows) for grid in grids.values()), default=0)
-    grids = {  # A legend's few numbers may be those of images too.
-        title: grid
-        for title, grid in grids.items()
-        if not grid.rows[0][1][grid.image].isdecimal()
-        or 4 * len(grid.rows) > most
-        or names.is_split(title)
-    }
-    if len(grids) > 1:
-        raise DataError(
-            f"{path} names images on several sheets: {', '.join(grids)}. Keep one, with a column "
-            "for the split, or save each as a table of its own."
+class _Reader:
+    """Turns a grid's rows into an entry for each image."""
+
+    def __init__(self, grid: Grid, lookup: Lookup, scan: Scan, role: str | None) -> None:
+        self._grid, self._lookup, self._scan, self._role = grid, lookup, scan, role
+        self._options = scan.options
+        self._columns = columns = Columns(grid, scan.options, lookup.has_several_folders)
+        if scan.options.multi_label:  # Commas part the classes, and quotes are missing.
+            for _, row in columns.overflowing():
+                row[columns.classes[0] :] = [",".join(filter(None, row[columns.classes[0] :]))]
+        self._missing = self._missing_images()
+
+    def labels(self) -> Labels | None:
+        grid, columns, entries = self._grid, self._columns, dict[int, Entry]()
+        for example, entry in self._entries():
+            earlier = entries.get(example)
+            entries[example] = self._merged(example, earlier, entry) if earlier else entry
+        named = {entry.tag.name for entry in entries.values() if entry.cell and entry.tag.name}
+        if not all(cells.is_unlabelled(Tag(name), self._options) for name in named):
+            numbered = ((n, entry) for n, entry in entries.items() if entry.tag.number is not None)
+            entries |= {n: e._replace(tag=Tag(e.cell)) for n, e in numbered}  # They are names too.
+        ambiguities = [
+            *columns.ambiguities(),
+            *self._on_row_numbers(),
+            *self._on_moved_images(entries),
+            *cells.ambiguities(grid, named, self._options),
+        ]
+        heading = grid.heading(columns.classes[0]) if len(columns.classes) == 1 else ""
+        labels = Labels(
+            grid.path, entries, [*columns.remarks()], ambiguities, self._missing, heading
         )
-    return next(iter(grids.values()), None)
+        return labels if entries else None
 
-
-def _ids(grid: Grid, lookup: Lookup) -> list[int]:
-    """Columns of patients, folds or row numbers. A lone one has the classes, unless folders can."""
-    headings = {column: grid.heading(column) for column in grid.others()}
-    found = [
-        column
-        for column, own in headings.items()
-        if subjects.is_id(own) or "fold" in names.words(own) or _is_index(grid, column)
-    ]
-    if (
-        len(found) == len(headings)
-        and len({image.rpartition("/")[0] for image in lookup.images}) < 2
-    ):
-        return []
-    return found
-
-
-def _is_index(grid: Grid, column: int) -> bool:
-    is_named_so = grid.headers and grid.heading(column).lower() in ("", "id", "index", "unnamed: 0")
-    return bool(is_named_so) and len({*grid.values(column)}) == len(grid.rows)
-
-
-def _reader(
-    grid: Grid, chosen: list[int], options: LayoutOptions
-) -> Callable[[list[str]], list[str]]:
-    """Gives the classes that a row has."""
-    if len(chosen) != 1:
-        _require_marks(grid, chosen)
-        headings = {column: grid.name(column) for column in chosen}
-        return lambda row: [n for c, n in headings.items() if text.truth(columns.cell(row, c))]
-    cells = set(grid.values(chosen[0]))
-    if options.multi_label:  # A table with a row for each of an image's classes has whole names.
-        is_long = len(set(grid.values(grid.image))) < 0.9 * len(grid.rows)
-        has_lists = grid.is_label_studios or any(map(multi_label.listed, cells))
-        parts = multi_label.reader(cells, by_spaces=not (is_long or has_lists))
-        by_cell = {cell: parts(text.unguarded(cell)) for cell in cells}
-        for cell, found in by_cell.items() if "no_label" not in options.accepted else ():
-            if found and names.is_no_label(cell):
-                by_cell[cell] = [cell]
+    def _entries(self) -> Iterator[tuple[int, Entry]]:
+        grid, columns, options = self._grid, self._columns, self._options
+        by_row = cells.classes_by_row(grid, columns.classes, options)
+        roles, ids = self._roles(), subjects.of_rows(grid, columns.subjects)
+        may_only_list = options.labels or any(roles)
+        needs_class = bool(columns.classes) or grid.is_label_studios or not may_only_list
+        may_be_empty = grid.is_label_studios or "empty_labels" in options.accepted
+        for n, (line, row) in enumerate(grid.rows):
+            if n and n % _ROWS_A_REPORT == 0:
+                self._scan.progress(f"Reading {grid.path.name}", n, len(grid.rows))
+            name, where = row[grid.image], f"{grid.path}, line {line}"
+            found = self._lookup.find(name, roles[n] or self._role)
+            if not found:
+                self._missing.append(name)
             elif len(found) > 1:
-                by_cell[cell] = [name for name in found if not names.is_no_label(name)]
-        if marks := [cell for cell, found in by_cell.items() if multi_label.are_marks(found)]:
-            raise DataError(
-                f'{grid.path} has cells such as "{min(marks)[:60]}", which mark classes and do not '
-                "name them. Name them, or give each class a column, with a heading over every one."
-            )
-    else:
-        by_cell = {cell: multi_label.listed(cell) or [text.unguarded(cell)] for cell in cells}
-        words = {
-            c for c in cells if c and not re.fullmatch(r"\d[\d.]*", c) and not names.is_no_label(c)
-        }
-        are_gaps = len(cells - words) > 1 and {word.lower() for word in words} <= _NO_NUMBER
-        if are_gaps and "no_label" not in options.accepted:  # Among numbers, they are no classes.
-            by_cell |= {word: [names.NO_LABEL] for word in words}
-    return lambda row: by_cell[columns.cell(row, chosen[0])]
-
-
-def _require_marks(grid: Grid, chosen: list[int]) -> None:
-    """-1 is no where the others are all 1. Beside 0 it may mean unknown."""
-    has_zeros = any(v != "-1" and text.truth(v) is False for c in chosen for v in {*grid.values(c)})
-    for column in chosen:
-        for (line, _), value in zip(grid.rows, grid.values(column), strict=True):
-            if value and (text.truth(value) is None or (has_zeros and value == "-1")):
+                one, other = (self._lookup.images[example] for example in found[:2])
                 raise DataError(
-                    f"{grid.path}, line {line}: {grid.name(column)} is {value}. "
-                    "In a column for each class, write 1 or 0."
+                    f"{where}: {name} could be {one} or {other}. Give its whole name, "
+                    f"or leave a folder out with {flag('skip_folders', 'NAME')}."
+                )
+            elif roles[n] == UNUSED or not needs_class:
+                yield found[0], Entry(line, Tag(), "", roles[n], ids[n])
+            else:
+                classes = [names.NO_LABEL] if may_be_empty and not any(by_row[n]) else by_row[n]
+                tag = cells.tag_of(classes, options, where, name)
+                cell = "" if options.multi_label else classes[0]
+                yield found[0], Entry(line, tag, cell, roles[n], ids[n])
+
+    def _roles(self) -> list[str | None]:
+        """Each row's split, where a column says."""
+        grid, scan, column = self._grid, self._scan, self._columns.split
+        values = [] if column is None else grid.values(column)
+        roles = (
+            {} if column is None else splits.roles({*values}, grid.heading(column), scan.options)
+        )
+        is_scored = VALIDATION in (self._role, scan.role) or (
+            scan.is_alone and not scan.options.labels
+        )
+        if not roles or (is_scored and {*roles.values()} == {UNUSED}):  # A test set, given alone.
+            return [None] * len(grid.rows)
+        for (line, _), value in zip(grid.rows, values, strict=True):
+            if not roles[value]:
+                raise splits.unknown(f"{grid.path}, line {line}", value)
+        return [roles[value] for value in values]
+
+    def _merged(self, example: int, earlier: Entry, entry: Entry) -> Entry:
+        """The entry of an image that has two rows."""
+        home = None if self._options.labels else self._lookup.homes[example]
+        if earlier.role != entry.role and home in (earlier.role, entry.role):
+            return earlier if earlier.role == home else entry  # The other is of its namesake.
+        if earlier.role == entry.role:
+            if self._grid.is_label_studios and _UNANNOTATED & {earlier.tag, entry.tag}:
+                return entry if earlier.tag in _UNANNOTATED else earlier
+            if earlier.tag == entry.tag:
+                return earlier
+            if self._options.multi_label:
+                both = (
+                    name for own in (earlier, entry) for name in multi_label.classes_of(own.tag)
+                )
+                return earlier._replace(tag=multi_label.tag_of(both))
+        name = dict(self._grid.rows)[entry.line][self._grid.image]
+        raise DataError(
+            f"{self._grid.path}, line {entry.line}: {name} "
+            + (
+                f"is in another split on line {earlier.line}. Keep one."
+                if earlier.role != entry.role
+                else f"has another label on line {earlier.line}. "
+                f"Keep one, or to train on both, {multi_label.REMEDY}."
+            )
+        )
+
+    def _missing_images(self) -> list[str]:
+        """The images that rows name and that are not there, but for those of an unused split."""
+        grid, split = self._grid, self._columns.split
+        has_suffixes = names_an_image(grid.rows[0][1][grid.image])
+        left_out = VALIDATION if self._options.validates_on_test else names.TEST
+        return [
+            name
+            for _, row in grid.spare
+            if (name := row[grid.image]) and row not in grid.above
+            if _names_a_file(name) or not (has_suffixes or "total" in names.words(name))
+            if split is None or splits.usual(text.cell(row, split), grid.heading(split)) != left_out
+        ]
+
+    def _on_row_numbers(self) -> Iterator[Ambiguity]:
+        grid, numbers = self._grid, self._grid.values(self._grid.image)
+        if self._options.image_column or not all(map(str.isdecimal, numbers)):
+            return
+        for column in range(len(grid.rows[0][1])):
+            pairs = zip(values := grid.values(column), numbers, strict=True)
+            others = [
+                v for v, n in pairs if _names_a_file(v) and not re.search(rf"(^|[/=\\])0*{n}\.", v)
+            ]
+            if 2 * len(others) > len(values):
+                yield Ambiguity(
+                    "image_column",
+                    f"{grid.path} has such images as {max(values)} in its column "
+                    f"{grid.name(column)}, and most are not there. Only the numbers in its column "
+                    f"{grid.name(grid.image)} match files, and they may just count the rows. Give "
+                    "the folder that holds those images.",
+                )
+
+    def _on_moved_images(self, entries: Mapping[int, Entry]) -> Iterator[Ambiguity]:
+        """If no row's folder is its image's, the table was only written on another machine."""
+        grid, placed, strays = self._grid, 0, []
+        taken = {entry.line: self._lookup.images[example] for example, entry in entries.items()}
+        if not self._options.labels:
+            yield from self._on_another_dataset(taken)
+            return
+        for line, row in grid.rows:
+            name, image = row[grid.image], taken.get(line, "")
+            said, found = names.parent(text.unguarded(name)), names.parent(text.as_written(image))
+            if said and found and not names.IN_A_SHARD.search(name):
+                placed += 1
+                if found not in (said, *map(names.parent, paths_in(name))):
+                    strays.append((line, name, image))
+        if 0 < len(strays) < placed:
+            line, name, image = strays[0]
+            yield Ambiguity(
+                "moved_images",
+                f"{grid.path}, line {line}: {name} is not there, so {image} would be taken for it. "
+                f"Correct or remove such rows ({len(strays):,}).",
+            )
+
+    def _on_another_dataset(self, taken: Mapping[int, str]) -> Iterator[Ambiguity]:
+        """A table that lies beside several datasets may match one by its files' numbers alone."""
+        grid = self._grid
+        for (line, row), folder in zip(grid.rows, self._scan.near[:1], strict=False):
+            name, image = row[grid.image], os.path.join(folder, taken.get(line, ""))
+            if names.parent(name) and is_another_file(name, grid.path, image):
+                yield Ambiguity(
+                    "moved_images",
+                    f"{grid.path}, line {line}: it names {name}, which is there, and would give "
+                    f"its label to {image}. If the table is another dataset's, move it away.",
                 )
 
 
-def _labelled(entry: Entry, classes: list[str], options: LayoutOptions, subject: str) -> Entry:
-    if options.multi_label:
-        return entry._replace(tag=multi_label.tag_of(classes))
-    if len(classes) > 1:
-        raise DataError(
-            f"{subject} has the classes {' and '.join(classes[:2])}. "
-            f"Keep one, or to train on several, {multi_label.REMEDY}."
-        )
-    if not any(classes):
-        raise DataError(
-            f"{subject} has no label. Give it one, or to leave such images out, add "
-            f"{options.accepting('empty_labels')}."
-        )
-    if re.fullmatch(r"[\d.]+(\s+[\d.]+)+", classes[0]):
-        raise DataError(
-            f"{subject.rpartition(': ')[0]}: any of {classes[0]} could be the class. Keep only "
-            f"that, or add {flag('label_column', 2)}. If all are its classes, {multi_label.REMEDY}."
-        )
-    synset = names.SYNSET.fullmatch(classes[0].partition(" ")[0])  # Kaggle goes on with boxes.
-    tag = Tag.of(synset[0] if synset else re.sub(r"^(\d+)(\.0+|,00?)$", r"\1", classes[0]))
-    return entry._replace(tag=tag, cell=classes[0])
-
-
-def _bare_synsets(images: Sequence[str], content: bytes, path: Path) -> Labels | None:
-    """TensorFlow's `imagenet_2012_validation_synset_labels.txt`: a line for each, in name order."""
-    if names.role_of(path.name) != VALIDATION:
-        return None
-    lines = [line.strip() for _, line in text.lines_of(content)]
-    if not lines or len(lines) != len(images) or not all(map(names.SYNSET.fullmatch, lines)):
-        return None
-    by_name = dict(zip(sorted(images), lines, strict=True))
-    return Labels.of_tags(path, (Tag(by_name[image]) for image in images))
+def _names_a_file(value: str) -> bool:
+    """As `names_an_image`, for any extension, and for a line that was not cut into its cells."""
+    return bool(_FILE.search(value)) or names_an_image(value)

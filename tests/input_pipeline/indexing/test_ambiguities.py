@@ -265,7 +265,7 @@ def test_no_row_is_lost_without_a_word(tmp_path):
     table(
         labels, ("image", "label", "note"), (*rows[0], '"blurry'), *((*row, "") for row in rows[1:])
     )
-    assert "line 2: a quote is not closed" in refusal(labels)
+    assert rows_of(read(labels), tmp_path) == [sorted(rows[:12]), sorted(rows[12:])]
 
 
 def test_two_columns_of_classes_are_refused_unless_they_agree(tmp_path):
@@ -370,3 +370,12 @@ def test_a_category_does_not_silently_win_over_a_finer_column(heading, tmp_path)
 def test_odd_cells_are_neither_classes_nor_merged_without_a_word(classes, is_refused, tmp_path):
     labels = table(tmp_path / "all.csv", *photos(tmp_path, "i_{n}.jpg", dict.fromkeys(classes, 3)))
     assert classes[-1].strip('"') in (refusal(labels) if is_refused else read(labels).classes)
+
+
+def test_a_table_of_the_dataset_next_door_is_neither_used_nor_in_the_way(tmp_path):
+    table(tmp_path / "theirs.csv", *photos(tmp_path, "theirs/{n}.jpg", {"x": 6, "y": 6}))
+    rows = photos(tmp_path / "ours", "{name}/{n}.jpg")
+    assert rows_of(read(tmp_path / "ours"), tmp_path / "ours")[0] == sorted(rows)
+    photos(tmp_path / "flat", "{n}.jpg")
+    assert "it names theirs/0.jpg, which is there" in refusal(tmp_path / "flat")
+    assert read(tmp_path / "theirs").classes == ("x", "y")

@@ -1,5 +1,7 @@
 """An earlier release's reading of some data is found again from its fingerprint."""
 
+import json
+
 import pytest
 
 from input_pipeline.indexing import migration, sources
@@ -73,11 +75,31 @@ def with_task_numbers_for_images(root):
     return {"labels": labels, "label_column": "choice"}
 
 
+def with_ids_for_classes(root):
+    tables.table(root / "labels.csv", *tables.photos(root, "i{n}.jpg", {"10": 6, "20": 6}))
+    return {}
+
+
+def with_an_open_quote(root):
+    rows = tables.photos(root, "{n}.jpg", {"ant": 6, "bee": 6})
+    cells = ((*row, '"blurry' * (n == 9)) for n, row in enumerate(rows))
+    return {"labels": tables.table(root / "t.csv", ("image", "label", "note"), *cells)}
+
+
+def with_json_that_was_not_found(root):
+    rows = tables.photos(root, "part {odd}/i{n}.jpg", {"ant": 6, "bee": 6})
+    (root / "labels.json").write_text(json.dumps(dict(rows)))
+    return {}
+
+
 # What the code of 6054b77 gives for each.
 LATER = {
     with_a_column_that_is_no_split: "43541a78abdab201",
     with_test_rows_scored_too: "43541a78abdab201",
     with_task_numbers_for_images: "0d2c1a3a2923d80d",
+    with_ids_for_classes: "39fc55249fde8290",
+    with_an_open_quote: "2a3e4a989d7696c4",
+    with_json_that_was_not_found: "8a97dcb214b96da9",
 }
 
 

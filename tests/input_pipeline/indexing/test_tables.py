@@ -372,3 +372,27 @@ def test_classes_that_run_on_past_the_header_are_named_or_read(tmp_path):
     assert rows_of(index, tmp_path)[0] == [("0.jpg", "owl"), ("1.jpg", "owl+red fox")]
     index = read(put(labels, "image,labels\n0.jpg,owl,train\n1.jpg,owl,val"), multi_label=True)
     assert rows_of(index, tmp_path) == [[(f"{n}.jpg", "owl")] for n in (0, 1)]
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_r_writes_no_heading_over_its_row_numbers(separator, tmp_path):
+    rows = photos(tmp_path, "img_{n}.jpg")
+    numbered = [(n, *row) for n, row in enumerate(rows, 1)]
+    content = saved(numbered, ("file", "species"), delimiter=separator, quoting=csv.QUOTE_ALL)
+    assert rows_of(read(put(tmp_path / "t.txt", content)), tmp_path)[0] == sorted(rows)
+
+
+def test_a_split_column_tells_namesakes_apart_in_a_table_that_is_found(tmp_path):
+    rows = [photos(tmp_path, "train/{n}.jpg"), photos(tmp_path, "val/{n}.jpg", VAL)]
+    bare = [(os.path.basename(file), *rest) for file, *rest in with_splits(rows)]
+    put(tmp_path / "labels.csv", saved(bare))
+    assert rows_of(read(tmp_path), tmp_path) == list(map(sorted, rows))
+
+
+def test_sparse_numbers_are_positions_in_a_list_of_the_classes(tmp_path):
+    labels = table(tmp_path / "t.csv", *photos(tmp_path, "i{n}.jpg", {"0": 2, "7": 3}))
+    put(tmp_path / "README.txt", "It has i0 and i1, and more.")
+    assert read(tmp_path).classes == ("0", "7")
+    put(tmp_path / "classes.txt", "\n".join("abcdefgh"))
+    for index in (read(tmp_path), read(labels)):
+        assert {name for _, name in rows_of(index, tmp_path)[0]} == {"a", "h"}

@@ -54,7 +54,8 @@ WESTERN += "|Süßöl|þú"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_western_names_are_read_rightly(encoding):
     for name in WESTERN.split("|"):
-        assert text.lines_of(f"a.jpg,{name}".encode(encoding), Path("f")) == [(1, f"a.jpg,{name}")]
+        text.require_readable(content := f"a.jpg,{name}".encode(encoding), Path("f"))
+        assert text.lines_of(content) == [(1, f"a.jpg,{name}")]
 
 
 @pytest.mark.parametrize(
