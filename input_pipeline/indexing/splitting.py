@@ -46,7 +46,7 @@ class Splitting(NamedTuple):
     def _apart(self, manifest: Manifest, pasts: Numbers) -> Manifest:
         (train, validation), count = manifest.splits, len(manifest.train)
         family = families(manifest, with_copies=not self.keep_copies)
-        is_trained = np.isin(family[count:], family[pasts == TRAINED]) & (not self.keep_copies)
+        is_trained = np.isin(family[count:], family[pasts == TRAINED])
         if is_trained.any():
             manifest = manifest.noting(
                 "Validation images that the starting weights were trained on are left out "

@@ -8,19 +8,22 @@ import json
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from input_pipeline.errors import BadImageError
+from input_pipeline.errors import BadImageError, DataError
 from input_pipeline.images import colors, decoding, pictures
 from input_pipeline.loading import reading
 from input_pipeline.manifest import WHOLE_FILE, Split, Storage
+from input_pipeline.options import flag
 from input_pipeline.parallel import Progress, in_parallel
 from rn50 import crashes
 
 _SAMPLED_IMAGES = 256
+_MOST_LOST = 0.1  # Of the deep images. Fewer are outliers.
 _MAYBE_DEEP = re.compile(rb"\.(png|tif|p[gp]m)", re.IGNORECASE)  # In the names of files.
 
 
@@ -38,32 +41,73 @@ def bad_images(split: Split, cores: int, progress: Progress) -> Iterator[tuple[s
         yield from bad
 
 
+class _Extent(NamedTuple):
+    """The values that one deep image spans."""
+
+    low: float
+    high: float
+    is_float: bool
+    example: int
+
+    def is_lost_in(self, low: float, high: float) -> bool:
+        """Whether it is on another scale than that range. A dark frame or a slice of air is not."""
+        own, width = self.high - self.low, high - low
+        is_outside = (self.low >= high or self.high <= low) and 4 * own > width
+        is_fractions = self.is_float and 0 <= self.low < self.high <= 1 and width > 255
+        return is_outside or is_fractions or own > 255 * width
+
+
 def pixel_range(split: Split) -> tuple[float, float] | None:
     """The values that span a split's 16-bit and float images, if an even sample has any.
 
     A few images that reach far beyond the rest are passed over, since they would flatten those.
     """
-    if split.storage in (Storage.BGR_PLANES, Storage.BGR_ROWS):
+    if not (extents := _extents(split)):
         return None
-    suffixes = [found.start() for found in _MAYBE_DEEP.finditer(split.names.tobytes())]
-    files = np.searchsorted(split.name_bounds, suffixes, side="right") - 1
-    maybe = np.flatnonzero((split.lengths != WHOLE_FILE) | np.isin(split.file_ids, files))
-
-    def extent_of(example: NDArray[np.int64]) -> tuple[float, float] | None:
-        with reading.to_decode(split, example) as (content,), contextlib.suppress(BadImageError):
-            values = None if isinstance(content, BadImageError) else pictures.deep_values(content)
-            return None if values is None else colors.extent(values)
-        return None
-
-    sample = list(maybe[:: 1 + len(maybe) // _SAMPLED_IMAGES, None])
-    if not (extents := list(filter(None, in_parallel(extent_of, sample, threads=4)))):
-        return None
-    lows, highs = np.array(extents).T
+    lows, highs = np.array(extents).T[:2]
     low = float(np.percentile(lows, 2, method="higher"))
     high = float(np.percentile(highs, 98, method="lower"))
     reach = (high - low) or np.inf
     low, high = float(lows[lows >= low - reach].min()), float(highs[highs <= high + reach].max())
-    return (low, high) if low < high else None
+    if low >= high:
+        return None
+    _require_within(extents, low, high, split)
+    return low, high
+
+
+def require_visible(split: Split, pixel_range: str | Sequence[float]) -> None:
+    """Raises `DataError` if that range would turn many of a split's deep images blank."""
+    if not isinstance(pixel_range, str):
+        _require_within(_extents(split), pixel_range[0], pixel_range[1], split)
+
+
+def _require_within(extents: Sequence[_Extent], low: float, high: float, split: Split) -> None:
+    lost = [extent for extent in extents if extent.is_lost_in(low, high)]
+    if len(lost) > _MOST_LOST * len(extents):
+        raise DataError(
+            f"Deep images are scaled from {low:g} to {high:g}, so such as "
+            f"{split.name(lost[0].example)}, whose values are {lost[0].low:g} to {lost[0].high:g}, "
+            "would be blank. Save all the images on the scale of the training images, or if "
+            f"they share another, add {flag('pixel_range', 'LOW,HIGH')}."
+        )
+
+
+def _extents(split: Split) -> list[_Extent]:
+    if split.storage in (Storage.BGR_PLANES, Storage.BGR_ROWS):
+        return []
+    suffixes = [found.start() for found in _MAYBE_DEEP.finditer(split.names.tobytes())]
+    files = np.searchsorted(split.name_bounds, suffixes, side="right") - 1
+    maybe = np.flatnonzero((split.lengths != WHOLE_FILE) | np.isin(split.file_ids, files))
+
+    def extent_of(example: NDArray[np.int64]) -> _Extent | None:
+        with reading.to_decode(split, example) as (content,), contextlib.suppress(BadImageError):
+            values = None if isinstance(content, BadImageError) else pictures.deep_values(content)
+            if values is not None:
+                return _Extent(*colors.extent(values), values.dtype.kind == "f", example.item())
+        return None
+
+    sample = list(maybe[:: 1 + len(maybe) // _SAMPLED_IMAGES, None])
+    return list(filter(None, in_parallel(extent_of, sample, threads=4)))
 
 
 def _decode_in_turn(split: Split) -> None:

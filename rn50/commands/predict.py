@@ -74,24 +74,24 @@ def started_on(
         output.require_apart_from(first.tables, "the data's labels")
     for note in first.notes:
         _log.info(note)
-    colors = dataset.color_settings(config.data, source, first)
+    colors = functools.partial(dataset.color_settings, config.data, source, first)
     return *_started(options, config, colors), source, splits
 
 
 def _started(
-    options: Options, config: Config, measured: dict[str, Any] | None = None
+    options: Options, config: Config, measure: Callable[[], dict[str, Any]] | None = None
 ) -> tuple[ForwardPass, Weights]:
     """Loads `--weights`, and starts JAX on one device.
 
-    `measured` are settings of the data, which stand in for those that the weights leave at `auto`.
+    `measure` gives settings of the data, which stand in for those that the weights leave at `auto`.
     """
     overridden, upright = options.overridden_keys, "data.exif_orientation"
     # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.
     config.data.exif_orientation |= upright not in overridden
     config.devices = 1
     spec, weights = resolve_weights(config, options.values.weights, {*overridden, upright})
-    if measured and spec.preprocessing.pixel_range == "auto":
-        spec = ModelSpec.of(settings.copied(config, measured), spec.classes)
+    if measure and spec.preprocessing.pixel_range == "auto":
+        spec = ModelSpec.of(settings.copied(config, measure()), spec.classes)
     runtime.start(devices := choose(config))
     job.phase("compiling", compiling=True)
     return ForwardPass(spec, weights, devices.precision, config.device_batch_limit), weights

@@ -20,6 +20,7 @@ def run(options: Options) -> None:
     is_own = not values.output or Path(values.output).expanduser().resolve() == own_page
     if is_in_bucket(own_page):
         own_page, is_own = Path(files.REPORT), False
+    is_own &= not (own_page.is_file() and page.is_edited(own_page.read_bytes()))
     output = Output.checked(
         values.output or str(own_page), "report", is_own or values.overwrite, ".html"
     )

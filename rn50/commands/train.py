@@ -266,6 +266,9 @@ def _write_report(folder: RunFolder, state: str, cause: str | None = None) -> No
             folder.require_own()
             from rn50.reporting import page  # noqa: PLC0415 - A stock container has no Matplotlib.
 
+            if page.is_edited(folder.held.read(files.REPORT)):
+                _log.info(f"{files.REPORT} has been edited, so it is left as it is.")
+                return
             status = {"state": state, "step": job.step, "cause": cause}
             folder.held.flush()
             own = history.read_history(folder.held.shown)._replace(status=status)

@@ -1,21 +1,30 @@
 """Keeps tokens and passwords out of all that a run stores or shows of its settings."""
 
+import functools
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 HIDDEN = "<hidden>"
 
-_SECRET_NAME = re.compile(  # Of words in lower case, with _ between.
-    r"secret|passw(or)?d|credential|webhook|(token|apikey|(^|_)(key|auth|pass|pwd))s?(_(str|value))?$"
-    r"|authorization|passphrase"
+# These are for names whose words are in lower case, with _ between.
+_PASSWORD = re.compile(r"secret|passw(or)?d|passphrase")  # It may be a number.
+_SECRET_NAME = re.compile(
+    r"credential|webhook|authorization|(token|apikey|(^|_)(key|auth|pass|pwd))s?(_(str|value))?$"
 )
+_DOUBTFUL_NAME = re.compile(  # Such as `token_wandb`, but also `token_mixer`.
+    r"(token|key|jwt|bearer|cookie|signature|(^|_)(auth|pat|sig|dsn))s?(?![a-z])"
+)
+_PLAIN_WORDS = re.compile(r"[a-z]{1,15}([ _-][a-z]{1,15})*|[-\d.e]{1,12}")
 _ARGUMENT = re.compile(r"""(\w+)(=|['"]: ['"])([^,&()'"]+)""")  # Of a call, a dict or a URL.
 _PLAIN_VALUE = re.compile(r"[-\d.e]+|True|False|None")
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)|(?<=Bearer )[^\s,'\"]+|\b(hf_|sk-|ghp_|xox.-)[\w-]{16,}"
+    r"(?<=://)[^/@\s]+(?=@)|(?<=Bearer )[^\s,'\"]+"
+    r"|\b(hf_|sk-|ghp_|github_pat_|xox.-|eyJ)[\w.-]{16,}"
+    r"|(?:(?<=slack\.com/services/)|(?<=/webhooks/))[\w/-]+"
 )
+_OPAQUE = re.compile(r"\b(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}")
 
 
 def hidden(name: str, value: Any) -> Any:
@@ -24,13 +33,15 @@ def hidden(name: str, value: Any) -> Any:
         return [hidden(name, item) for item in value]
     if isinstance(value, dict):
         return {key: hidden("", item) for key, item in value.items()}
+    if type(value) is int and _PASSWORD.search(_words(name)):
+        return HIDDEN
     if not isinstance(value, str) or not value:
         return value
-    if _is_secret(name):
+    if _is_secret(name, value):
         return HIDDEN
 
     def argument(found: re.Match[str]) -> str:
-        is_hidden = _is_secret(found[1]) and not _PLAIN_VALUE.fullmatch(found[3])
+        is_hidden = _is_secret(found[1], found[3]) and not _PLAIN_VALUE.fullmatch(found[3])
         return found[1] + found[2] + (HIDDEN if is_hidden else hidden("", found[3]))
 
     return _SECRET_TEXT.sub(HIDDEN, _ARGUMENT.sub(argument, value))
@@ -49,5 +60,20 @@ def command(arguments: Sequence[str]) -> str:
     return shlex.join(shown)
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()))
+def message(text: str, function: Callable[..., object]) -> str:
+    """The text of a function's error, without its bound arguments and what looks like a token."""
+    partial = functools.partial(function)  # This takes over the arguments of one that is already.
+    for bound in (*partial.args, *partial.keywords.values()):
+        if isinstance(bound, str) and not _PLAIN_WORDS.fullmatch(bound or "0"):
+            text = text.replace(bound, HIDDEN)
+    return _OPAQUE.sub(HIDDEN, hidden("", text))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    is_likely = _DOUBTFUL_NAME.search(words) and not _PLAIN_WORDS.fullmatch(value)
+    return bool(_PASSWORD.search(words) or _SECRET_NAME.search(words) or is_likely)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()

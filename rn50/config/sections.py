@@ -121,8 +121,7 @@ class DataConfig(Section):
     )
     keep_copies: bool = setting(
         False,
-        "Keep images that the data's own splits share with each other, or with what `init_from` "
-        "was trained on.",
+        "Keep training images that are copies of images in the data's own validation split.",
         may_change=True,
     )
     holdout_fraction: float = setting(

@@ -92,6 +92,7 @@ def color_settings(
             found: tuple[float, float] | None = prepared.pixel_range
         else:
             found = None if manifest.is_imagenet else survey.pixel_range(manifest.train)
+        survey.require_visible(manifest.validation, found or "auto")
     if found:
         _log.info(f"16-bit and float pixels are scaled by data.pixel_range={found}.")
     return {"data.pixel_range": found or "auto"}

@@ -145,7 +145,7 @@ def _for_training(
             return found
     listed = with_digests(_trainable(locating.scan(source), source))
     if init_from:
-        seen = seen_by(init_from, source, listed, config.data.keep_copies)
+        seen = seen_by(init_from, source, listed)
     if pasts is None and seen:
         with console.showing_progress("indexing"):
             pasts = splitting.pasts_of(listed, seen)

@@ -15,6 +15,7 @@ import optax
 import scipy.special
 
 from input_pipeline.images.colors import Colors
+from input_pipeline.loading import survey
 from input_pipeline.manifest import Manifest
 from rn50 import files
 from rn50.config import Config, tuning
@@ -140,6 +141,7 @@ class _Scorer:
         self, model: Model, listed: Manifest, devices: Devices, limit_classes: bool
     ) -> None:
         (config, spec, weights), self._model, self._devices = model, model, devices
+        survey.require_visible(listed.validation, spec.preprocessing.pixel_range)
         places, self._matching = classes.match_for_scoring(
             listed.classes, weights.classes, weights._has_names
         )

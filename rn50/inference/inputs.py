@@ -17,7 +17,7 @@ from input_pipeline.formats import folders
 from input_pipeline.images.crops import CenterCrop
 from input_pipeline.images.pictures import Pixels
 from input_pipeline.listing import Scan
-from input_pipeline.loading import loaders
+from input_pipeline.loading import loaders, survey
 from input_pipeline.manifest import Split
 from rn50 import text
 from rn50.cluster import host
@@ -59,6 +59,7 @@ def cropped(images: Sequence[Given], crop: CenterCrop) -> Iterator[Pixels | str]
 
     paths = [os.path.abspath(i).lstrip("/") if isinstance(i, str) else "" for i in images]
     split = Split.of_files(Path("/"), paths, 0)
+    survey.require_visible(split, crop.colors.pixel_range)
     loader = loaders.Originals(split, crop, host.usable_cores(), sum(map(bool, paths)))
 
     def load(start: int) -> list[Pixels | str]:

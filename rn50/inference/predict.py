@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from input_pipeline.loading import preloading
+from input_pipeline.loading import preloading, survey
 from input_pipeline.manifest import Split
 from rn50.cluster import host
 from rn50.config import tuning
@@ -124,6 +124,7 @@ class ForwardPass:
     def batches(self, weights: Weights, split: Split) -> Iterator[BatchResult]:
         """The outputs for a dataset's split, in order. Each batch is read during the one before."""
         size, crop = self._batch_size, center_crop(self.spec.preprocessing)
+        survey.require_visible(split, crop.colors.pixel_range)
         variables, cores = self._on_device(weights), host.usable_cores()
 
         def launch(start: int) -> BatchResult:

@@ -20,6 +20,11 @@ from rn50.reporting import console
 from rn50.run_folder.manifest import RunManifest
 from rn50.weights.trained import Weights
 
+_NO_SUBJECTS = (
+    "An export holds no patient's id, so it knows its subjects only by the trained images in this "
+    "data. To leave out all of them, evaluate its run."
+)
+
 
 class Scored(NamedTuple):
     """The images to score, how many more were left out, and sentences on that."""
@@ -104,7 +109,8 @@ def _chosen(source: Source, listed: Manifest, wanted: str | None, weights: Weigh
     count = int(is_trained.sum())
     subjects = ", or on others with their ids (see data.split_by)" * bool(split.subjects.any())
     note = f"The weights were trained on {count:,} of the images{subjects}, so those are left out."
-    return Scored(split.take(np.flatnonzero(~is_trained)), count, [note * bool(count)])
+    notes = [note * bool(count), _NO_SUBJECTS * (not weights._run and bool(split.subjects.any()))]
+    return Scored(split.take(np.flatnonzero(~is_trained)), count, notes)
 
 
 def _are_trained(

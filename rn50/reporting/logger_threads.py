@@ -9,12 +9,13 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from traceback import format_exception
 from types import TracebackType
 from typing import Self
 
 from rn50 import files, seams, store
 from rn50.buckets.paths import as_path
-from rn50.config import settings
+from rn50.config import redaction, settings
 from rn50.errors import RunError
 from rn50.loggers import RunInfo
 from rn50.supervision import job
@@ -89,8 +90,12 @@ class _Thread(threading.Thread):
         try:
             call()
         except BaseException as error:  # It is the user's own program, and may even exit.
-            _log.debug(f"{self.name} failed.", exc_info=error)
-            self.warn(f"raised {type(error).__name__}", f": {str(error).strip().rstrip('.')[:300]}")
+            said, trace = (
+                redaction.message(text, self._logger)
+                for text in (str(error), "".join(format_exception(error)))
+            )
+            _log.debug(f"{self.name} failed.\n{trace}")
+            self.warn(f"raised {type(error).__name__}", f": {said.strip().rstrip('.')[:300]}")
             return False
         finally:
             self.busy_since = None

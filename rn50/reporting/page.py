@@ -3,6 +3,7 @@
 Its charts are inline SVG from Matplotlib, so it needs no script and no connection.
 """
 
+import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -48,13 +49,14 @@ _STYLE = {
     "ytick.left": False,
     **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
 }
+_SEAL = b"\n<!-- sha256: "
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def render(histories: Sequence[History], axis: str = "step") -> str:
     """The page about those runs, with its charts over one of the `AXES`."""
     runs = history.named(histories)
-    return html.render(
+    page = html.render(
         "report.html",
         format_version=files.FORMAT_VERSIONS[files.REPORT],
         runs=runs,
@@ -67,6 +69,19 @@ def render(histories: Sequence[History], axis: str = "step") -> str:
         best_top1=_best_top1,
         endings=_endings,
     )
+    return page + _seal(page.encode()).decode()
+
+
+def is_edited(content: bytes) -> bool:
+    """Whether a file is not as `render` made it. An earlier release's page cannot tell."""
+    page, found, _ = content.rpartition(_SEAL)
+    if not found:
+        return bool(content) and b'<meta name="format_version"' not in content
+    return content != page + _seal(page)
+
+
+def _seal(page: bytes) -> bytes:
+    return _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
 class Line(NamedTuple):

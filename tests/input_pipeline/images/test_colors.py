@@ -1,10 +1,13 @@
 """The model sees what a person would."""
 
+from contextlib import nullcontext
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
+from input_pipeline.errors import DataError
 from input_pipeline.images import decoding
 from input_pipeline.images.colors import AS_PYTORCH, DEFAULT, Colors, extent
 from input_pipeline.images.crops import CenterCrop, RandomCrop
@@ -61,6 +64,32 @@ def test_60_hounsfield_units_survive_and_all_images_have_one_scale(
     assert colors.pixel_range == pytest.approx((offset - 1000 * scale, offset + 110 * scale))
     tissues = [decoded((tmp_path / name).read_bytes(), colors)[0, 0].tolist() for name in names[:2]]
     assert tissues == [[241] * 3, [255] * 3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "low", "high", "is_refused"),
+    [
+        ("f4", 0, 1, True),
+        ("u2", 30_000, 36_000, True),
+        ("u2", 10, 14, False),
+        ("u2", 0, 9e3, False),
+    ],
+)
+def test_images_on_another_scale_are_refused_and_dark_frames_are_not(
+    kind, low, high, is_refused, tmp_path
+):
+    cv2.imwrite(str(tmp_path / "a.tif"), np.where(INK, high, low).astype(kind))
+    split = Split.of_files(tmp_path, ["a.tif"], 0)
+    with pytest.raises(DataError, match="would be blank") if is_refused else nullcontext():
+        survey.require_visible(split, (100, 2600))
+
+
+def test_so_is_a_training_set_on_two_scales(tmp_path):
+    names = [f"{n}.tif" for n in range(8)]
+    for n, name in enumerate(names):
+        cv2.imwrite(str(tmp_path / name), np.uint16(2600 * INK) if n % 2 else np.float32(INK))
+    with pytest.raises(DataError, match=r"0\.tif, whose values are 0 to 1, would be blank"):
+        survey.pixel_range(Split.of_files(tmp_path, names, 0))
 
 
 def test_without_a_range_a_dark_deep_image_is_scaled_by_its_own():

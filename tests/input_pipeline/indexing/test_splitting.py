@@ -152,3 +152,11 @@ def test_an_image_has_one_digest_in_every_format(layout, tmp_path):
     )
     found = [digests.are_among(split, plain.train.digests) for split in other.splits]
     assert (found[0].all(), found[1].any()) == (True, False)
+
+
+@pytest.mark.parametrize("keep_copies", [False, True])
+def test_no_config_validates_on_what_the_starting_weights_were_trained_on(keep_copies, tmp_path):
+    photos(tmp_path, "train/{name}/{n}.jpg"), photos(tmp_path, "val/{name}/{n}.jpg", first=50)
+    listed = digests.added(read(tmp_path), None)
+    pasts = splitting.pasts_of(listed, Seen(digests.of(listed.validation)[:5]))
+    assert len(splitting.Splitting(keep_copies=keep_copies).of(listed, pasts).validation) == 7

@@ -5,8 +5,10 @@ import io
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import bs4
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -165,6 +167,10 @@ def test_the_documented_onnx_code_sees_odd_images_as_predict_does(reference, tmp
     head = weights.variables["params"]["head"]
     for name, image in images.items():
         image.save(name)
+    grey = np.asarray(photo.convert("L"), np.uint16)
+    cv2.imwrite("ink.png", np.dstack([np.full_like(grey, 1000)] * 3 + [grey * 257]))
+    Path("12 bits.pgm").write_bytes(b"P5 32 32 4095\n" + (grey // 16 + 63).astype(">u2").tobytes())
+    for name in (*images, "ink.png", "12 bits.pgm"):
         expected = rn50.embed(weights, name)[0] @ head["kernel"] + head["bias"]
         np.testing.assert_allclose(shipped["logits_of"](name), expected, atol=5e-3)
 

@@ -17,7 +17,8 @@ import functools
 import private
 from tests.support import one_layer
 
-def send(url, row, token=None): ...
+def send(url, row, token=None):
+    raise ConnectionError(f"404 for {url}")
 
 def get_config():
     config = one_layer.get_config()
@@ -50,6 +51,18 @@ def test_no_command_takes_the_users_file_or_the_runs_report(reference, folders, 
     ):
         assert "--overwrite" in jobs.rn50(*command).expect(2).err
     assert jobs.snapshot(tmp_path) == before
+
+
+def test_an_edited_report_is_kept_by_the_command_and_by_the_run(folders, tmp_path):
+    run, settings = tmp_path / "run", {"config": jobs.ONE_LAYER, "steps": 2}
+    jobs.train(folders, run, stop_at_step=1, **settings).expect()
+    page = run / "report.html"
+    page.write_text(edited := page.read_text().replace("<h1>", "My notes<h1>", 1))
+    assert "--overwrite" in jobs.rn50("report", run).expect(2).err
+    jobs.train(folders, run, **settings).expect()
+    assert page.read_text() == edited
+    jobs.rn50("report", run, "--overwrite").expect()
+    assert "My notes" not in page.read_text()
 
 
 def test_an_export_never_replaces_its_input(reference, tmp_path):
@@ -100,6 +113,13 @@ def test_no_secret_is_stored_and_a_private_file_stays_private(folders, tmp_path)
         ("metrics", {"m": "f(token=1:a)"}, {"m": "f(token=<hidden>)"}),
         ("extra.token_mixer", "attention", "attention"),
         ("extra.tokenizer", "bpe", "bpe"),
+        *((f"extra.{name}", "a1b2", "<hidden>") for name in ("token_wandb", "token2", "wandbkey")),
+        *((f"extra.{name}", "a1b2", "<hidden>") for name in ("github_pat", "jwt", "access_key_id")),
+        ("extra.password", 918273645, "<hidden>"),
+        ("extra.key_dim", 64, 64),
+        ("extra.keypoints", "a1b2", "a1b2"),
+        ("extra.url", "https://host/a?sv=1&sig=a%2B1", "https://host/a?sv=1&sig=<hidden>"),
+        ("extra.url", "hooks.slack.com/services/T0/B0/x", "hooks.slack.com/services/<hidden>"),
         ("extra.monkey", "yes", "yes"),
         (
             "extra.server",
