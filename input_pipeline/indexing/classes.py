@@ -69,9 +69,10 @@ class ClassMap:
                 f"{self._train.origin} numbers its classes, and {listing.origin} names them. Put "
                 f"classes.txt in {self._scan.near[0]}, with a name a line in the numbers' order."
             )
-        by_number = {int(name): name for name in self.names if re.fullmatch(r"-?\d+", name)}
+        by_number = {n: name for name in self.names if (n := cells.number_in(name)) is not None}
         are_names = len(by_number) == len(self.names) or all(t.number in by_number for t in tags)
-        if are_names and not self._by_number:
+        is_from_a_table = by_number and self._train.origin in self._scan.tables
+        if (are_names or is_from_a_table) and not self._by_number:
             return lambda tag: by_number.get(tag.number or 0)
         if self._by_number and (listing.format == self._train.format or not self._is_named):
             by_number = self._by_number

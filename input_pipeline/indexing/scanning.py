@@ -69,6 +69,7 @@ class Whereabouts:
         manifest = self._labelled(train, held, scan)
         unused_tables.check(manifest, self.root, _near(self.train), list(listings.values()), scan)
         _check_subjects(manifest, scan)
+        _check_classes(manifest, scan)
         if unused := scan.unused:
             scan.notes.append(
                 f"Files that are not named as images are not used ({len(unused):,}, such as "
@@ -202,6 +203,18 @@ def _check_subjects(manifest: Manifest, scan: Scan) -> None:
             f"images ({shared.sum():,}, such as {train.name(int(shared.argmax()))}), so they would "
             f"be left out of training. To train on them, add {flag('split_by', NO_COLUMN)}.",
         )
+
+
+def _check_classes(manifest: Manifest, scan: Scan) -> None:
+    """A table's numbers can make a class that no training image has."""
+    if scan.tables and all(map(len, manifest.splits)):
+        counts = zip(manifest.classes, *map(manifest.class_counts, manifest.splits), strict=True)
+        if unseen := [name for name, trained, held in counts if held and not trained]:
+            scan.report_ambiguity(
+                "validation_classes",
+                f"{unseen[0]} is the class of some validation images, and of no training image. "
+                f"Correct that label in the table, or leave those images out.",
+            )
 
 
 def _require_told_apart(train: Listing, held: Listing) -> None:

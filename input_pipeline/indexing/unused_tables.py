@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from input_pipeline import names
@@ -40,9 +40,9 @@ def check(
     has_published_splits = len(manifest.validation) and all(
         map(names.SYNSET.fullmatch, manifest.classes)
     )
-    is_settled = (
-        options.labels or options.class_level or has_published_splits or manifest.is_imagenet
-    )
+    # A table that the user has named settles the labels, but not always the splits.
+    is_whole = options.labels and (len(manifest.validation) or options.ignores_splits)
+    is_settled = is_whole or options.class_level or has_published_splits or manifest.is_imagenet
     if is_settled or not any(listing.images for listing in listings):
         return
     inside = [*scan.unread, *(document for each in listings for document in each.documents)]
@@ -55,7 +55,7 @@ def check(
     }
     if not unused:
         return
-    reading = _Reading(manifest, listings, scan.numbering)
+    reading = _Reading(manifest, listings, scan)
     nearest = sorted(unused.values(), key=lambda d: (len(d.path.parts), d.path))[:_MOST_DOCUMENTS]
     if found := [d.path for d in nearest if reading.is_contradicted_by(d, root)]:
         more = f" and {len(found) - _NAMED_DOCUMENTS} more" * (len(found) > _NAMED_DOCUMENTS)
@@ -70,9 +70,7 @@ def check(
 class _Reading:
     """The class and the split that each image has been given."""
 
-    def __init__(
-        self, manifest: Manifest, listings: Sequence[Listing], numbering: Mapping[str, int]
-    ) -> None:
+    def __init__(self, manifest: Manifest, listings: Sequence[Listing], scan: Scan) -> None:
         given = {
             split.name(example): (manifest.classes_of(label), role)
             for role, split in zip((TRAIN, VALIDATION), manifest.splits, strict=True)
@@ -88,12 +86,15 @@ class _Reading:
         self._files = [name for _, name in images]
         self._given = [given[name] for name in self._files]
         self._classes = list(map(_plain, manifest.classes))
-        self._numbers = [str(numbering[name]) for name in manifest.classes if name in numbering]
+        self._numbers = [str(scan.numbering[n]) for n in manifest.classes if n in scan.numbering]
+        self._has_labels = bool(scan.options.labels)
         self._has_splits = bool(len(manifest.validation))
 
     def is_contradicted_by(self, document: Document, root: Path) -> bool:
         path, suffix = document.path, document.path.suffix.lower()
         is_ours, is_promising = path.is_relative_to(root), bool(_OF_TABLES.search(path.stem))
+        if self._has_labels and (suffix in _UNREADABLE or not is_ours):
+            return False
         if suffix in _UNREADABLE:
             return is_ours and (is_promising or suffix != ".mat")
         is_of_a_split = names.is_split(path.name) or names.may_be_held_out(path.name)
@@ -110,16 +111,17 @@ class _Reading:
         except PermissionError:
             return False
         except DataError:  # It names images, or is a workbook, and cannot be read.
-            return is_ours
+            return is_ours and not self._has_labels
         grid = grid.without(_is_in_a_test_folder) if grid and self._has_splits else grid
         is_list_of_a_split = is_of_a_split and not self._has_splits
         if not grid:  # Such as a bare list, or COCO's JSON.
             has_lists = not self._has_splits and _LIST_OF_A_SPLIT.search(document.head(2**22))
-            is_about_labels = is_promising and suffix in (".json", ".xml")
+            is_about_labels = is_promising and suffix in (".json", ".xml") and not self._has_labels
             return named > 1 and bool(is_list_of_a_split or has_lists or is_about_labels)
-        if not numbers_count and all(map(str.isdecimal, grid.values(grid.image))):
-            return False
         name = grid.rows[0][1][grid.image]
+        is_a_legend = len(grid.rows) == len(self._classes)  # Its numbers are the classes'.
+        if all(map(str.isdecimal, grid.values(grid.image))) and (is_a_legend or not numbers_count):
+            return False
         if not is_ours and all(
             table.is_another_file(name, path, self._files[n]) for n in self._lookup.find(name)
         ):
@@ -148,6 +150,8 @@ class _Reading:
             if hints or splits.are_splits(values) or splits.HEADING.fullmatch(heading):
                 if not self._has_splits or not columns.go_together(values, roles):
                     return True
+            elif self._has_labels:
+                continue
             elif column in ids and not columns.go_together(values, classes):
                 uses = set(zip(values, roles, strict=True)) if self._has_splits else values
                 if len(set(values)) < len(uses):

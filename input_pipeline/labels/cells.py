@@ -1,7 +1,8 @@
 """Which classes the cells of a table's row give its image."""
 
+import collections
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
@@ -13,7 +14,7 @@ from input_pipeline.options import LayoutOptions, flag
 
 _GAP_MARKS = {"?", "-", "."}
 _GAPS_AMONG_NUMBERS = {*_GAP_MARKS, "none", "na", "missing"}
-_FEW_CLASSES = 8
+_FEW_CLASSES, _IMAGENET_CLASSES = 8, 1000
 
 
 def classes_by_row(grid: Grid, columns: Sequence[int], options: LayoutOptions) -> list[list[str]]:
@@ -46,7 +47,13 @@ def tag_of(classes: Sequence[str], options: LayoutOptions, where: str, image: st
             f"{flag('label_column', 2)}. If all are its classes, {multi_label.REMEDY}."
         )
     synset = names.SYNSET.fullmatch(classes[0].partition(" ")[0])  # Kaggle goes on with boxes.
-    return Tag.of(synset[0] if synset else re.sub(r"^(\d+)(\.0+|,00?)$", r"\1", classes[0]))
+    number = None if synset else number_in(classes[0])
+    return Tag(synset[0] if synset else classes[0]) if number is None else Tag(number=number)
+
+
+def number_in(cell: str) -> int | None:
+    """The whole number in a cell, also as a spreadsheet writes it: `2.0` or `2,0`."""
+    return Tag.of(re.sub(r"^(\d+)(\.0+|,00?)$", r"\1", cell)).number
 
 
 def is_unlabelled(tag: Tag, options: LayoutOptions) -> bool:
@@ -55,12 +62,18 @@ def is_unlabelled(tag: Tag, options: LayoutOptions) -> bool:
     return len(own) == 1 and names.is_no_label(own[0]) and "no_label" not in options.accepted
 
 
-def ambiguities(grid: Grid, classes: Set[str], options: LayoutOptions) -> Iterator[Ambiguity]:
-    """Signs that some of those names, each read as one class, are something else."""
-    if len(classes) == len(grid.rows) > _FEW_CLASSES and not options.label_column:
+def ambiguities(grid: Grid, tags: Sequence[Tag], options: LayoutOptions) -> Iterator[Ambiguity]:
+    """Signs that some of the images' tags, each read as one class, are something else."""
+    counts = collections.Counter(tag.name for tag in tags if tag.name)
+    classes, numbers = counts.keys(), [tag.number for tag in tags if tag.number is not None]
+    words = [name for name in classes if name.isalpha() and not names.is_no_label(name)]
+    # A sample of ImageNet may well have one image a class, but it has no such numbers as these.
+    are_ids = numbers and (max(numbers) > _IMAGENET_CLASSES or numbers == sorted(numbers))
+    own = {*classes, *map(str, numbers if are_ids else ())}
+    if len(own) == len(grid.rows) > _FEW_CLASSES and not options.label_column:
         yield Ambiguity(
             "class_for_each_image",
-            f"{grid.path} gives each image a class of its own, such as {min(classes)}. "
+            f"{grid.path} gives each image a class of its own, such as {min(own)}. "
             f"If that is a caption or an id, add {flag('label_column', 'NAME')}.",
         )
     elif "NA" in classes and len(classes) > 2 and all(re.fullmatch("[A-Z]{2}", n) for n in classes):
@@ -73,6 +86,12 @@ def ambiguities(grid: Grid, classes: Set[str], options: LayoutOptions) -> Iterat
             "no_label",
             f"{grid.path} has {min(short)} among its classes. If it means none, write "
             f"{names.NO_LABEL} there.",
+        )
+    elif len(numbers) > _FEW_CLASSES and len(words) == 1 == counts[words[0]]:
+        yield Ambiguity(
+            "spellings",
+            f"{grid.path} has numbers for its classes, and one row has {words[0]}, which would be "
+            "a class too. If that is a slip, correct it.",
         )
     elif cell := multi_label.suspect(classes):
         yield Ambiguity(

@@ -68,7 +68,7 @@ class Grid:
     def without(self, is_skipped: Callable[[str], bool]) -> "Grid | None":
         """The table less the rows of those images. None if it then names none."""
         rows, spare = (
-            [row for row in own if not is_skipped(row[1][self.image])]
+            [row for row in own if not is_skipped(cell(row[1], self.image))]
             for own in (self.rows, self.spare)
         )
         return dataclasses.replace(self, rows=rows, spare=spare) if rows else None
@@ -223,23 +223,28 @@ class _Finder(NamedTuple):
         if image and len(rows) > 1 and len(top := rows[0][1]) == len(rows[1][1]) - 1:
             is_rs = IMAGE_HEADER.fullmatch(cell(top, image - 1)) and rows[1][1][0].isdecimal()
             top[:0] = [""] if is_rs else []  # R writes no heading over its row numbers.
-        above, named, spare = [], [], []
-        for row in (row for row in rows if image < len(row[1])):
-            if self.lookup.find(name := row[1][image]):
+        above: list[list[str]] = []
+        named, spare, has_header = [], [], False
+        for row in rows:
+            if (name := cell(row[1], image)) and self.lookup.find(name):
                 named.append(row)
-            elif named or names_an_image(name):
+            elif named or names_an_image(name) or any(map(self._is_an_image, row[1])):
                 spare.append(row)
-            else:
+            elif IMAGE_HEADER.fullmatch(name) or (image < len(row[1]) and not has_header):
                 above.append(row[1])
+                has_header = bool(IMAGE_HEADER.fullmatch(name))
+            elif has_header:
+                spare.append(row)
         if not named:
             return None
         # Where names have no extension, the first rows may be of missing images, and no header.
         grid = Grid(self.path, above, named, spare, image)
-        headers = [n for n, cells in enumerate(above) if IMAGE_HEADER.fullmatch(cells[image])]
-        first = headers[-1] + 1 if headers else len(above)
-        while not headers and first and _is_like_the_rows(above[first - 1], grid):
-            first -= 1
-        return Grid(self.path, above[:first], named, [(0, c) for c in above[first:]] + spare, image)
+        while above and not has_header and _is_like_the_rows(above[-1], grid):
+            spare.insert(0, (0, above.pop()))
+        return Grid(self.path, above, named, spare, image)
+
+    def _is_an_image(self, value: str) -> bool:
+        return names_an_image(value) and bool(self.lookup.find(value))
 
     def _are_only_names(self, rows: list[Row]) -> bool:
         """Whether most lines are an image's path and no more, whatever separators are in them."""

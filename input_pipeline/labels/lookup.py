@@ -23,12 +23,18 @@ _Index = dict[Hashable, list[int]]
 class Lookup:
     """Finds examples by name. An example is a position in `images`, which has their paths.
 
-    `homes` are the splits whose folders the images lie in, where that is known.
+    `homes` are the splits whose folders the images lie in, where that is known. Spreadsheets drop
+    an id's leading zeros, so 7 means 007.jpg unless it `needs_zeros`.
     """
 
     def __init__(
-        self, images: Sequence[str], homes: Sequence[str | None], options: LayoutOptions
+        self,
+        images: Sequence[str],
+        homes: Sequence[str | None],
+        options: LayoutOptions,
+        needs_zeros: bool = False,
     ) -> None:
+        self._needs_zeros = needs_zeros
         self.images, self.homes, self._role_of = list(images), list(homes), options.role_of
         self._by_stem = _index(map(names.stem, images))
         parents = {image.rpartition("/")[0] for image in images}
@@ -61,7 +67,8 @@ class Lookup:
             found = self._by_folder_and_stem.get((folder, stem), [])
         else:
             found = self._by_stem.get(stem, [])
-        found = found or (self._by_number.get(path, []) if path.isdecimal() else [])
+        if not found and path.isdecimal() and not self._needs_zeros:
+            found = self._by_number.get(path, [])
         if len(found) < 2:
             return found
         if folder in self._folders:
@@ -82,7 +89,6 @@ class Lookup:
 
     @functools.cached_property
     def _by_number(self) -> _Index:
-        """Spreadsheets drop an id's leading zeros."""
         return _index(names.stem(image).lstrip("0") or "0" for image in self.images)
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """Finds the labels of images that lie loose, in no class folder."""
 
 import collections
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -39,7 +40,17 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
     if not (documents := sorted(documents, key=_is_second_choice)):
         return None
     homes = [None if scan.is_alone else scan.role] * len(listing.images)
-    lookup = Lookup(listing.images, homes, scan.options)
+    if any(names.stem(image).startswith("0") for image in listing.images):
+        with contextlib.suppress(DataError):  # Many other numbers would match without the zeros.
+            exact = Lookup(listing.images, homes, scan.options, needs_zeros=True)
+            if tagged := _by_any(documents, exact, listing, scan, wary):
+                return tagged
+    return _by_any(documents, Lookup(listing.images, homes, scan.options), listing, scan, wary)
+
+
+def _by_any(
+    documents: Sequence[Document], lookup: Lookup, listing: Listing, scan: Scan, wary: bool
+) -> Listing | None:
     whole: list[Labels] = []
     partial, problems = [], []
     for document in documents:
@@ -50,7 +61,7 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
                 partial.append(labels)
                 whole.append(_complete(labels, listing.images))
         except DataError as error:
-            is_other_json = document.path.suffix.lower() == ".json" and not given
+            is_other_json = document.path.suffix.lower() == ".json" and not scan.label_file
             if not is_other_json or _PROMISING.fullmatch(document.path.stem):
                 problems.append(error)
     # Names leave no doubt about the numbering. And Kaggle's val.txt numbers images, not classes.
@@ -63,7 +74,7 @@ def by_file(listing: Listing, scan: Scan, wary: bool) -> Listing | None:
         return divided
     if problems:
         raise problems[0]
-    if given:
+    if scan.label_file:
         raise no_labels(listing, scan)
     return None
 

@@ -72,7 +72,7 @@ class Labels(NamedTuple):
                 "missing_images",
                 f"{self.path} names images that are not there ({len(self.missing):,}, such as "
                 f"{self.missing[0]}), so those rows would not be used. Put the images back, or "
-                "remove the rows.",
+                "correct or remove the rows.",
             )
 
 
@@ -139,15 +139,15 @@ class _Reader:
         for example, entry in self._entries():
             earlier = entries.get(example)
             entries[example] = self._merged(example, earlier, entry) if earlier else entry
-        named = {entry.tag.name for entry in entries.values() if entry.cell and entry.tag.name}
-        if not all(cells.is_unlabelled(Tag(name), self._options) for name in named):
+        tags = [entry.tag for entry in entries.values() if entry.cell]
+        if any(tag.name and not cells.is_unlabelled(tag, self._options) for tag in set(tags)):
             numbered = ((n, entry) for n, entry in entries.items() if entry.tag.number is not None)
             entries |= {n: e._replace(tag=Tag(e.cell)) for n, e in numbered}  # They are names too.
         ambiguities = [
             *columns.ambiguities(),
             *self._on_row_numbers(),
             *self._on_moved_images(entries),
-            *cells.ambiguities(grid, named, self._options),
+            *cells.ambiguities(grid, tags, self._options),
         ]
         heading = grid.heading(columns.classes[0]) if len(columns.classes) == 1 else ""
         labels = Labels(
@@ -234,7 +234,7 @@ class _Reader:
         return [
             name
             for _, row in grid.spare
-            if (name := row[grid.image]) and row not in grid.above
+            if (name := _image_in(row, grid.image)) and row not in grid.above
             if _names_a_file(name) or not (has_suffixes or "total" in names.words(name))
             if split is None or splits.usual(text.cell(row, split), grid.heading(split)) != left_out
         ]
@@ -284,12 +284,19 @@ class _Reader:
         grid = self._grid
         for (line, row), folder in zip(grid.rows, self._scan.near[:1], strict=False):
             name, image = row[grid.image], os.path.join(folder, taken.get(line, ""))
-            if names.parent(name) and is_another_file(name, grid.path, image):
+            is_placed = names.parent(name) and not any(map(names.is_split, names.folders(name)))
+            if is_placed and is_another_file(name, grid.path, image):
                 yield Ambiguity(
                     "moved_images",
                     f"{grid.path}, line {line}: it names {name}, which is there, and would give "
                     f"its label to {image}. If the table is another dataset's, move it away.",
                 )
+
+
+def _image_in(row: list[str], column: int) -> str:
+    """A row's image, or the whole row if its cells are out of place."""
+    name = text.cell(row, column)
+    return ",".join(row) if not _names_a_file(name) and any(map(names_an_image, row)) else name
 
 
 def _names_a_file(value: str) -> bool:

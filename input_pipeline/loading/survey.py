@@ -23,7 +23,6 @@ from input_pipeline.parallel import Progress, in_parallel
 from rn50 import crashes
 
 _SAMPLED_IMAGES = 256
-_MOST_LOST = 0.1  # Of the deep images. Fewer are outliers.
 _MAYBE_DEEP = re.compile(rb"\.(png|tif|p[gp]m)", re.IGNORECASE)  # In the names of files.
 
 
@@ -46,6 +45,7 @@ class _Extent(NamedTuple):
 
     low: float
     high: float
+    median: float  # Of the values above `low`, which may be a background.
     is_float: bool
     example: int
 
@@ -54,7 +54,7 @@ class _Extent(NamedTuple):
         own, width = self.high - self.low, high - low
         is_outside = (self.low >= high or self.high <= low) and 4 * own > width
         is_fractions = self.is_float and 0 <= self.low < self.high <= 1 and width > 255
-        return is_outside or is_fractions or own > 255 * width
+        return is_outside or is_fractions or self.median > high + 16 * width
 
 
 def pixel_range(split: Split) -> tuple[float, float] | None:
@@ -71,24 +71,26 @@ def pixel_range(split: Split) -> tuple[float, float] | None:
     low, high = float(lows[lows >= low - reach].min()), float(highs[highs <= high + reach].max())
     if low >= high:
         return None
-    _require_within(extents, low, high, split)
+    _require_within(extents, low, high, split, most_lost=0.1)
     return low, high
 
 
 def require_visible(split: Split, pixel_range: str | Sequence[float]) -> None:
-    """Raises `DataError` if that range would turn many of a split's deep images blank."""
+    """Raises `DataError` if that range would turn nearly all of a split's deep images blank."""
     if not isinstance(pixel_range, str):
-        _require_within(_extents(split), pixel_range[0], pixel_range[1], split)
+        _require_within(_extents(split), pixel_range[0], pixel_range[1], split, most_lost=0.9)
 
 
-def _require_within(extents: Sequence[_Extent], low: float, high: float, split: Split) -> None:
+def _require_within(
+    extents: Sequence[_Extent], low: float, high: float, split: Split, most_lost: float
+) -> None:
     lost = [extent for extent in extents if extent.is_lost_in(low, high)]
-    if len(lost) > _MOST_LOST * len(extents):
+    if len(lost) > most_lost * len(extents):
         raise DataError(
             f"Deep images are scaled from {low:g} to {high:g}, so such as "
             f"{split.name(lost[0].example)}, whose values are {lost[0].low:g} to {lost[0].high:g}, "
-            "would be blank. Save all the images on the scale of the training images, or if "
-            f"they share another, add {flag('pixel_range', 'LOW,HIGH')}."
+            "would be blank. Save all the images on one scale, or say which values are black and "
+            f"white with {flag('pixel_range', 'LOW,HIGH')}."
         )
 
 
@@ -103,7 +105,9 @@ def _extents(split: Split) -> list[_Extent]:
         with reading.to_decode(split, example) as (content,), contextlib.suppress(BadImageError):
             values = None if isinstance(content, BadImageError) else pictures.deep_values(content)
             if values is not None:
-                return _Extent(*colors.extent(values), values.dtype.kind == "f", example.item())
+                low, high = colors.extent(values)
+                median = float(np.median(values[values > low])) if low < high else low
+                return _Extent(low, high, median, values.dtype.kind == "f", example.item())
         return None
 
     sample = list(maybe[:: 1 + len(maybe) // _SAMPLED_IMAGES, None])

@@ -16,7 +16,8 @@ _SECRET_NAME = re.compile(
 _DOUBTFUL_NAME = re.compile(  # Such as `token_wandb`, but also `token_mixer`.
     r"(token|key|jwt|bearer|cookie|signature|(^|_)(auth|pat|sig|dsn))s?(?![a-z])"
 )
-_PLAIN_WORDS = re.compile(r"[a-z]{1,15}([ _-][a-z]{1,15})*|[-\d.e]{1,12}")
+_WORD = re.compile(r"([A-Za-z]?[a-z]{0,14}|[A-Z]{1,4})\d{0,4}")  # Such as `block4` or `CLS`.
+_SHORTEST_SECRET = 6
 _ARGUMENT = re.compile(r"""(\w+)(=|['"]: ['"])([^,&()'"]+)""")  # Of a call, a dict or a URL.
 _PLAIN_VALUE = re.compile(r"[-\d.e]+|True|False|None")
 _SECRET_TEXT = re.compile(
@@ -64,14 +65,15 @@ def message(text: str, function: Callable[..., object]) -> str:
     """The text of a function's error, without its bound arguments and what looks like a token."""
     partial = functools.partial(function)  # This takes over the arguments of one that is already.
     for bound in (*partial.args, *partial.keywords.values()):
-        if isinstance(bound, str) and not _PLAIN_WORDS.fullmatch(bound or "0"):
+        if isinstance(bound, str) and len(bound) >= _SHORTEST_SECRET:
             text = text.replace(bound, HIDDEN)
     return _OPAQUE.sub(HIDDEN, hidden("", text))
 
 
 def _is_secret(name: str, value: str) -> bool:
     words = _words(name)
-    is_likely = _DOUBTFUL_NAME.search(words) and not _PLAIN_WORDS.fullmatch(value)
+    is_readable = all(map(_WORD.fullmatch, re.split(r"[\W_]", value)))
+    is_likely = _DOUBTFUL_NAME.search(words) and not is_readable
     return bool(_PASSWORD.search(words) or _SECRET_NAME.search(words) or is_likely)
 
 

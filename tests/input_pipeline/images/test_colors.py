@@ -84,7 +84,16 @@ def test_images_on_another_scale_are_refused_and_dark_frames_are_not(
         survey.require_visible(split, (100, 2600))
 
 
-def test_so_is_a_training_set_on_two_scales(tmp_path):
+def test_a_window_may_cut_off_bright_spots_but_not_a_whole_picture(tmp_path):
+    split, values = Split.of_files(tmp_path, ["a.tif"], 0), np.linspace(0, 1, 256, dtype="f4")
+    cv2.imwrite(str(tmp_path / "a.tif"), values.reshape(16, 16) + np.float32(900 * INK))
+    survey.require_visible(split, (0, 1))
+    cv2.imwrite(str(tmp_path / "a.tif"), 900 * values.reshape(16, 16))
+    with pytest.raises(DataError, match="would be blank"):
+        survey.require_visible(split, (0, 1))
+
+
+def test_a_training_set_on_two_scales_is_refused(tmp_path):
     names = [f"{n}.tif" for n in range(8)]
     for n, name in enumerate(names):
         cv2.imwrite(str(tmp_path / name), np.uint16(2600 * INK) if n % 2 else np.float32(INK))

@@ -379,3 +379,63 @@ def test_a_table_of_the_dataset_next_door_is_neither_used_nor_in_the_way(tmp_pat
     photos(tmp_path / "flat", "{n}.jpg")
     assert "it names theirs/0.jpg, which is there" in refusal(tmp_path / "flat")
     assert read(tmp_path / "theirs").classes == ("x", "y")
+
+
+@pytest.mark.parametrize(
+    ("train", "held"),
+    [("0.0 0.5 1.0", "0.0 1.0"), ("-1.0 0.0 1.0", "0.0 1.0"), ("01 02 other", "01 02")],
+)
+def test_numbers_among_names_are_never_positions_in_the_other_split(train, held, tmp_path):
+    rows = [
+        photos(tmp_path, f"{split}/i{{n}}.jpg", dict.fromkeys(classes.split(), 2), first)
+        for split, classes, first in (("train", train, 0), ("val", held, 50))
+    ]
+    first, second = (table(tmp_path / f"{n}.csv", *rows[n == "val"]) for n in ("train", "val"))
+    for index in (read(tmp_path), read(tmp_path, second, labels=first)):
+        assert rows_of(index, tmp_path) == list(map(sorted, rows))
+    table(second, *((file, 0 if "other" in train else 2) for file, _ in rows[1]))
+    assert "is not a class in" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        (lambda n: 40 if n == 23 else 10 + 10 * (n % 2), "40 is the class of some validation"),
+        (lambda n: "O" if n == 5 else n % 3, "one row has O"),
+        (lambda n: n + 1, "a class of its own"),
+        (lambda n: 90_000 - 7 * n, "a class of its own"),
+    ],
+)
+def test_numbers_that_may_be_no_classes_are_refused(label, message, tmp_path):
+    files = photos(tmp_path, "i{n:02}.jpg", {"x": 24})
+    rows = ((file, label(n), "val" if n > 19 else "train") for n, (file, _) in enumerate(files))
+    labels = table(tmp_path / "labels.csv", *rows)
+    assert message in refusal(tmp_path)
+    assert message in refusal(labels)
+
+
+def test_a_legend_of_the_classes_names_no_numbered_images(tmp_path):
+    sizes = dict.fromkeys("012", 3)
+    rows = [
+        photos(tmp_path, "Train/{name}/a{n}.png", sizes),
+        photos(tmp_path, "Test/{n:05}.png", sizes),
+    ]
+    table(tmp_path / "Test.csv", ("ClassId", "Path"), *(row[::-1] for row in rows[1]))
+    table(tmp_path / "Meta.csv", ("ClassId", "Shape", "Sign"), *((n, 1, n // 2) for n in range(3)))
+    assert rows_of(read(tmp_path, validation_split="test"), tmp_path) == rows
+
+
+@pytest.mark.parametrize("row", ["cat, tabby,{}", "cat;{}", "{}"])
+@pytest.mark.parametrize("place", [1, 5])
+def test_a_row_whose_image_is_in_another_column_is_not_lost(row, place, tmp_path):
+    lines = ["label,image", *(f"{name},{file}" for file, name in photos(tmp_path, "i{n}.jpg"))]
+    lines[place] = row.format(f"i{place - 1}.jpg")
+    assert f"i{place - 1}.jpg" in refusal(put(tmp_path / "t.csv", "\n".join(lines)))
+
+
+def test_a_named_table_settles_the_labels_but_not_anothers_splits(tmp_path):
+    labels = table(tmp_path / "t.csv", *(rows := photos(tmp_path, "images/i{n}.jpg")))
+    table(tmp_path / "old labels.csv", *((file, "ab"[n % 2]) for n, (file, _) in enumerate(rows)))
+    assert rows_of(read(tmp_path, labels=labels), tmp_path)[0] == sorted(rows)
+    table(tmp_path / "test_list.txt", *([file] for file, _ in rows[:4]))
+    assert "test_list.txt may give" in refusal(tmp_path, labels=labels)

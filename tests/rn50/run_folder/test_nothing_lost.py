@@ -116,7 +116,7 @@ def test_no_secret_is_stored_and_a_private_file_stays_private(folders, tmp_path)
         *((f"extra.{name}", "a1b2", "<hidden>") for name in ("token_wandb", "token2", "wandbkey")),
         *((f"extra.{name}", "a1b2", "<hidden>") for name in ("github_pat", "jwt", "access_key_id")),
         ("extra.password", 918273645, "<hidden>"),
-        ("extra.key_dim", 64, 64),
+        *(("extra.key_layer", own, own) for own in (64, "layer4.1.conv2", "avg+CLS", "val/top1")),
         ("extra.keypoints", "a1b2", "a1b2"),
         ("extra.url", "https://host/a?sv=1&sig=a%2B1", "https://host/a?sv=1&sig=<hidden>"),
         ("extra.url", "hooks.slack.com/services/T0/B0/x", "hooks.slack.com/services/<hidden>"),
