@@ -62,7 +62,7 @@ def find_culprit() -> tuple[str, bool] | None:
     slots = (os.pread(_record, _SLOT_BYTES, _SLOT_BYTES * slot) for slot in range(_SLOTS))
     if not (noted := b"".join(slot[4 : 4 + int.from_bytes(slot[:4])] for slot in slots)):
         return None
-    command = [sys.executable, "-P", "-m", "input_pipeline.loading.survey"]
+    command = [sys.executable, "-P", "-m", "input_pipeline.loading.survey", str(known_folder)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     try:
         child = subprocess.run(

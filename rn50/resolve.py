@@ -132,6 +132,8 @@ def resolve_weights(
     """
     weights = load_weights(name, "the weights")
     trained.require_module(weights, config)
+    if "data.mean" not in overridden:
+        trained.require_normalisation(weights)
     settings.update(config, {k: v for k, v in weights.settings.items() if k not in overridden})
     settings.freeze(config)
     remarks = list(weights._remarks)

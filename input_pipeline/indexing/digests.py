@@ -38,6 +38,7 @@ class Seen(NamedTuple):
     trained: Digests = NONE
     validated: Digests = NONE
     subjects: NDArray[np.uint64] = NONE[:, 0]  # Those of the trained images. No export has them.
+    paths: frozenset[bytes] = frozenset()  # Nor these, by which an edited file is known again.
 
 
 def added(manifest: Manifest, cache_dir: Path | None, progress: Progress = no_progress) -> Manifest:
@@ -90,6 +91,12 @@ def are_among(split: Split, known: Digests) -> NDArray[np.bool_]:
     wholes = of(split)[:, 1] + _wholes(split, is_unsure & (of(split)[:, 1] == 0))
     found[is_unsure] = np.isin(wholes[is_unsure], known[:, 1])
     return found
+
+
+def paths_of(split: Split) -> frozenset[bytes]:
+    """The paths of a split's images that are files of their own, and could be read."""
+    is_file = (split.lengths == WHOLE_FILE) & (of(split)[:, 0] > 0)
+    return frozenset(split.paths(np.flatnonzero(is_file)))
 
 
 def _is_quick_to_read(manifest: Manifest) -> bool:

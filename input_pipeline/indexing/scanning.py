@@ -22,6 +22,8 @@ from input_pipeline.options import NO_COLUMN, LayoutOptions, flag
 from rn50.buckets.paths import as_path
 from rn50.store import with_retries
 
+SHARED_SUBJECTS = "shared_subjects"  # A kind of ambiguity.
+
 _KAGGLE_LEVELS = ("CLS-LOC", "Data", "ILSVRC")
 
 
@@ -198,7 +200,7 @@ def _check_subjects(manifest: Manifest, scan: Scan) -> None:
         and (shared := np.isin(train.subjects, validation.subjects) & (train.subjects > 0)).any()
     ):
         scan.report_ambiguity(
-            "shared_subjects",
+            SHARED_SUBJECTS,
             "Some training images have the same patient or other id as validation "
             f"images ({shared.sum():,}, such as {train.name(int(shared.argmax()))}), so they would "
             f"be left out of training. To train on them, add {flag('split_by', NO_COLUMN)}.",

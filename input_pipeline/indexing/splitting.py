@@ -114,6 +114,9 @@ def pasts_of(manifest: Manifest, seen: Seen) -> Numbers:
         for known in (seen.trained, seen.validated)
     )
     trained |= np.isin(np.concatenate([split.subjects for split in manifest.splits]), seen.subjects)
+    if seen.paths:
+        paths = (path for split in manifest.splits for path in split.paths(np.arange(len(split))))
+        trained |= np.fromiter(map(seen.paths.__contains__, paths), bool)
     return np.select([trained, validated], [TRAINED, VALIDATED], NEW)
 
 

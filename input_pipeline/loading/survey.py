@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -126,6 +127,7 @@ def _decode_in_turn(split: Split) -> None:
 
 
 if __name__ == "__main__":
+    crashes.known_folder = Path(sys.argv[1])
     with contextlib.suppress(EOFError):
         while True:
             _decode_in_turn(pickle.load(sys.stdin.buffer))

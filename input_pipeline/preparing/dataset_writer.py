@@ -310,9 +310,10 @@ def _converted_bytes(split: Split, convert: _Convert) -> int:
     sample = np.arange(0, len(split), 1 + len(split) // _SAMPLED_IMAGES)
     total = 0
     for chunk in reading.chunks(sample):
-        for content in reading.read(split, chunk):
-            with contextlib.suppress(BadImageError):
-                total += len(convert(content))
+        with reading.to_decode(split, chunk) as contents:
+            for content in contents:
+                with contextlib.suppress(BadImageError):
+                    total += len(convert(content))
     return total * len(split) // max(1, len(sample))
 
 

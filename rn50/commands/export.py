@@ -22,6 +22,7 @@ def run(options: Options, config: Config) -> None:
     weights = loading.load_off_gpus(options.values.weights)
     keys = {key for key in options.overridden_keys if key in KEYS and key.startswith("data.")}
     changed = {key: value for key, value in settings.to_dict(config).items() if key in keys}
+    weights = dataclasses.replace(weights, _has_mean=weights._has_mean or "data.mean" in keys)
     weights = dataclasses.replace(weights, settings=weights.settings | changed, _config=config)
     export.write(weights, options.outputs["output"])
     steps = export.preprocessing(weights)

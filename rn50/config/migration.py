@@ -14,6 +14,7 @@ BEFORE_THE_KEY = {
     "optimizer.decay_embeddings": True,
     "optimizer.vit_rate_factors": [1.0, 1.0],
     "teacher_classes": "any",
+    "calibrate": False,
 }
 _REMOVED = ("data.legacy_scan",)
 

@@ -5,6 +5,7 @@ import os
 
 from input_pipeline.errors import NoTestSplitError
 from input_pipeline.indexing import sources
+from input_pipeline.indexing.scanning import SHARED_SUBJECTS
 from input_pipeline.manifest import Manifest, Split
 from input_pipeline.names import TEST
 from input_pipeline.options import LayoutOptions
@@ -54,6 +55,11 @@ def scan(source: sources.Source, unchecked: bool = False) -> Manifest:
         return source.index(paths.cache_dir("indexes"), progress, unchecked=unchecked)
 
 
+def for_scoring(data: DataConfig) -> DataConfig:
+    """Splits that share a patient are no ambiguity to a score, which leaves such images out."""
+    return settings.copied(data, {"accept": ",".join(filter(None, [data.accept, SHARED_SUBJECTS]))})
+
+
 def with_test_split(data: DataConfig, validation: Split) -> tuple[sources.Source, Manifest] | None:
     """The data with its test split in the validation's place, if it has one besides `validation`.
 
@@ -63,7 +69,7 @@ def with_test_split(data: DataConfig, validation: Split) -> tuple[sources.Source
         return None
     others = {"validation_split": TEST, "validation_path": None, "validation_labels": None}
     try:
-        manifest = scan(source := locate_files(settings.copied(data, others)))
+        manifest = scan(source := locate_files(settings.copied(for_scoring(data), others)))
     except NoTestSplitError:
         return None
     except InputError as error:

@@ -200,9 +200,11 @@ def _resumed(config: Config, source: Source, run: SavedRun) -> tuple[Found | Non
             or not _holds_all(listed, kept.manifest)
         ):
             return None, kept.seen
+        can_go_on = listed.classes == kept.manifest.classes and not config.probe
         notes = (
             "The data has gained images since this run began, and the run keeps its own. To train "
-            "on them too, add --config.allow_changes=data.path, or use another --workdir.",
+            f"on them too, {'add --config.allow_changes=data.path, or ' * can_go_on}use another "
+            "--workdir.",
         )
     with console.showing_progress("indexing"):
         return Found(kept.renewed(), listed or kept.manifest, notes), None

@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from input_pipeline.indexing.digests import Seen
+from input_pipeline.indexing.digests import Seen, paths_of
 from input_pipeline.indexing.sources import Source
 from input_pipeline.manifest import Manifest, Split
 from input_pipeline.names import TEST
@@ -111,10 +111,11 @@ def _corrected(source: Source, listed: Manifest) -> int:
 def _trained_or_validated_on(run: Resolved, weights: Weights) -> Seen:
     """The validation images chose the checkpoint, the temperature and perhaps the penalty."""
     assert run.dataset.manifest is not None
-    seen, subjects = weights._seen or Seen(), run.dataset.manifest.validation.subjects
-    trained = np.concatenate([seen.trained, seen.validated])
+    seen, validation = weights._seen or Seen(), run.dataset.manifest.validation
     return Seen(
-        np.unique(trained, axis=0), subjects=np.union1d(seen.subjects, subjects[subjects > 0])
+        np.unique(np.concatenate([seen.trained, seen.validated]), axis=0),
+        subjects=np.union1d(seen.subjects, validation.subjects[validation.subjects > 0]),
+        paths=seen.paths | paths_of(validation),
     )
 
 

@@ -19,6 +19,7 @@ from rn50.weights.trained import Weights
 def write(weights: Weights, output: Output) -> None:
     """Writes an ONNX or a safetensors file, as its suffix says."""
     trained.require_head(weights)
+    trained.require_normalisation(weights)
     output.require_apart_from([weights._path], "the weights that are exported")
     weights = dataclasses.replace(weights, _seen=manifests.seen_by(weights))
     output.write(_onnx(weights) if is_onnx(output.path) else tensor_files.serialized(weights))

@@ -89,6 +89,7 @@ class ForwardPass:
     @classmethod
     def kept_for(cls, weights: Weights) -> "ForwardPass":
         """The pass for those weights, as an earlier call compiled it."""
+        trained.require_normalisation(weights)
         leaves, structure = jax.tree.flatten(weights.variables)
         shapes = structure, tuple(leaf.shape for leaf in leaves), len(weights.classes)
         # ImageNet's recipes ignore the EXIF tag, and people's own photos need it.

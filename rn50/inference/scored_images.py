@@ -38,6 +38,7 @@ def listed_for(
     data: DataConfig, wanted: str | None, every: Sequence[Weights]
 ) -> tuple[Source, Manifest]:
     """The data and all that it lists, with the subjects that a run kept apart if it has those."""
+    data = locating.for_scoring(data)
     columns = (weights._run.settings.get("data.split_by") for weights in every if weights._run)
     for column in filter(None, () if data.split_by else columns):
         with contextlib.suppress(InputError):
@@ -120,19 +121,17 @@ def _are_trained(
     if not (seen := manifests.seen_by(weights, source, listed, may_leak=of_training)):
         return None
     is_first = of_training or not len(listed.validation)
-    kept = RunManifest.read(weights._run.store) if is_first and weights._run else None
-    own = kept if kept and kept.listing == listed.fingerprint() else None
     if not len(seen.trained):  # They are of ImageNet, whose images have no digests.
         if not is_first or not listed.is_imagenet:
             return np.zeros(len(listed.splits[not is_first]), bool)
-        return _are_in(listed.train, own.manifest.train if own else listed.train)
+        kept = weights._run and RunManifest.read(weights._run.store)
+        own = kept.manifest if kept and kept.listing == listed.fingerprint() else listed
+        return _are_in(listed.train, own.train)
     if not is_first and not listed.validation.subjects.any():
         listed = dataclasses.replace(listed, train=listed.train.take(np.arange(0)))
     listed = manifests.with_digests(listed)
     with console.showing_progress("indexing"):
         is_trained = splitting.pasts_of(listed, seen) == splitting.TRAINED
-    if own and own.roots[-1] == source.root:  # Also if they were edited.
-        is_trained[: len(listed.train)] |= _are_in(listed.train, own.manifest.train)
     if not of_training:
         family = splitting.families(listed)
         is_trained = np.isin(family, family[is_trained])

@@ -116,7 +116,8 @@ def table(runs: dict[str, History]) -> list[list[Any]]:
         (n, *item) for n, own in enumerate(groups, 1) for item in own.items()
     ):
         step, evaluations = run.status.get("step", 0), Evaluations(run.rows, run.config, run.since)
-        scores = evaluations.by_step[best[0]] if (best := evaluations.best()) else {}
+        best = evaluations.best(ema=evaluations.only_ema_reached_target())
+        scores = evaluations.by_step[best[0]] if best else {}
         own = [name for name in scores if not row_keys.is_taken(name)]
         row = {"run": name, "state": run.status.get("state"), "step": step}
         row |= {

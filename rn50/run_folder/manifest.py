@@ -48,11 +48,14 @@ class RunManifest(NamedTuple):
     def seen(self) -> Seen:
         """The images that the run's weights know. A copy that it validates on counts as that."""
         train, validation = (digests.of(split) for split in self.manifest.splits)
-        own = train[~np.isin(digests.identities(train), digests.identities(validation))]
-        trained = np.concatenate([self.earlier.trained, own[own[:, 0] > 0]])
+        is_own = ~np.isin(digests.identities(train), digests.identities(validation))
+        trained = np.concatenate([self.earlier.trained, train[is_own & (train[:, 0] > 0)]])
         subjects = np.union1d(self.earlier.subjects, self.manifest.train.subjects)
         return Seen(
-            np.unique(trained, axis=0), validation[validation[:, 0] > 0], subjects[subjects > 0]
+            np.unique(trained, axis=0),
+            validation[validation[:, 0] > 0],
+            subjects[subjects > 0],
+            digests.paths_of(self.manifest.train.take(np.flatnonzero(is_own))),
         )
 
     def renewed(self) -> Self:

@@ -39,8 +39,7 @@ def beside(path: Path, origin: str) -> tuple[list[str], dict[str, Any]]:
         "data.whole_above_aspect": 1.0 if view.get("crop_mode") == "squash" else None,
         "data.transparency": default.transparency,
         "data.pixel_range": default.pixel_range,
-        "data.mean": view.get("mean") or default.mean,
-        "data.std": view.get("std") or default.std,
+        **{f"data.{key}": view[key] for key in ("mean", "std") if view.get(key)},
     }
 
 

@@ -40,6 +40,7 @@ def read(path: Path, origin: str) -> Weights:
         names, own = (
             (about["classes"], about["settings"]) if about else descriptions.beside(path, origin)
         )
+        has_mean = "data.mean" in own
         own = {key: value for key, value in migration.completed(own).items() if key in KEYS}
         settings.update(config := Config(), own)
         seen = Seen(_unpacked(about[_TRAINED_ON])) if _TRAINED_ON in about else None
@@ -62,7 +63,7 @@ def read(path: Path, origin: str) -> Weights:
         weights = Weights(origin, variables, tuple(names), own, _training_only=unused)
     else:
         weights = _of_pytorch(tensors, origin, names, config)
-    return dataclasses.replace(weights, _path=path, _seen=seen)
+    return dataclasses.replace(weights, _path=path, _seen=seen, _has_mean=has_mean)
 
 
 def torch_names(weights: Weights) -> TorchNames | None:

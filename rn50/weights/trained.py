@@ -45,6 +45,7 @@ class Weights:
     _is_ema: bool = False  # Whether they are their run's moving average.
     _config: Config | None = None  # The one that has the code of a user's own model.
     _has_names: bool = True  # Whether `classes` came with them.
+    _has_mean: bool = True  # Whether their file said how images are normalised.
     _remarks: Sequence[str] = ()  # On how their file was read.
 
     def __repr__(self) -> str:
@@ -110,6 +111,18 @@ def require_head(weights: Weights) -> None:
         raise InputError(
             f"{weights.origin} is a backbone with no linear head, so it knows no classes. "
             "Fine-tune it as init_from, or give it to rn50 embed."
+        )
+
+
+def require_normalisation(weights: Weights) -> None:
+    """Raises `InputError` for a bare ViT classifier, as those are published with either of two."""
+    is_bare = weights.classes and not weights._has_mean
+    if is_bare and weights.settings["model.name"].startswith("vit"):
+        raise InputError(
+            f"{weights.origin} does not say how its images are normalised. Give the model by its "
+            "folder or its name on the hub. Or add --config.data.mean and --config.data.std, "
+            "which rn50 export then stores: both are 0.5,0.5,0.5 for Google's ViTs, and they are "
+            "0.485,0.456,0.406 and 0.229,0.224,0.225 for DeiT."
         )
 
 

@@ -114,3 +114,19 @@ def test_validation_after_init_from_is_of_images_that_those_weights_never_saw(mo
     )
     assert len(second.validated) == 10
     assert not {*first.trained[:, 0]} & {*second.validated[:, 0]}
+
+
+def test_a_trained_image_that_was_retagged_in_place_is_still_left_out(tmp_path):
+    tables.photos(tmp_path / "set", "{name}/{n}.jpg", SIZES)
+    jobs.train(tmp_path / "set", tmp_path / "run", **SHORT | {"steps": 1}).expect()
+    for path in tmp_path.glob("set/*/*"):
+        path.write_bytes(b"\xff\xd8\xff\xfe\0\5tag" + path.read_bytes()[2:])
+    tables.photos(tmp_path / "set", "{name}/new.jpg", {"ant": 1}, first=100)
+    assert counts(tmp_path / "run", tmp_path / "set") == (9, 32)
+
+
+def test_a_patient_in_two_splits_does_not_stop_a_score(begun, tmp_path):
+    rows = tables.photos(tmp_path, "i{n}.jpg", {"ant": 4, "bee": 4}, first=200)
+    cells = ((*row, ("train", "test")[n % 2], f"p{n // 2}") for n, row in enumerate(rows))
+    labels = tables.table(tmp_path / "t.csv", ("image", "label", "split", "patient_id"), *cells)
+    assert counts(begun / "run", labels, "--split=test") == (4, 0)

@@ -48,9 +48,10 @@ def test_a_short_run_cools_down(epochs):
 
 
 @pytest.mark.slow
-def test_an_image_that_crashes_the_decoder_is_named_and_skipped(tmp_path):
+def test_each_image_that_crashes_the_decoder_is_named_and_skipped(tmp_path):
     tables.photos(tmp_path / "set", "{name}/{n}.jpg", {"ant": 9, "bee": 9})
     culprit = put(tmp_path / "set/ant/x.bmp", data.encoded(data.picture(99), "BMP"))
+    put(tmp_path / "set/bee/y.bmp", data.encoded(data.picture(98), "BMP"))
     put(tmp_path / "site/sitecustomize.py", CRASHING_PILLOW)
     env = {"PYTHONPATH": tmp_path / "site", "RN50_CACHE": tmp_path / "cache"}
     task = jobs.train(tmp_path / "set", tmp_path / "run", config=jobs.ONE_LAYER, env=env).expect()
@@ -59,4 +60,4 @@ def test_an_image_that_crashes_the_decoder_is_named_and_skipped(tmp_path):
     assert (
         jobs.status(tmp_path / "run")["state"],
         len(os.listdir(tmp_path / "cache/crashes")),
-    ) == ("finished", 1)
+    ) == ("finished", 2)

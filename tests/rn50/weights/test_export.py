@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from jax import lax
+from safetensors.numpy import load_file, save_file
 
 import rn50
 from rn50.config import Config, settings
@@ -177,3 +178,16 @@ def test_the_command_says_the_preprocessing_and_where_the_class_names_are(refere
     flags = f"--weights={reference}", f"--output={tmp_path}/w.onnx", "--config.data.eval_size=24"
     assert "crop the central 24 x 24" in jobs.rn50("export", *flags).expect().out
     assert onnxruntime.InferenceSession(tmp_path / "w.onnx").get_inputs()[0].shape[2:] == [24, 24]
+
+
+def test_a_bare_vit_predicts_only_once_its_normalisation_is_given(tmp_path):
+    config, bare = Config(), tmp_path / "bare.safetensors"
+    config.model.name = "vit_tiny_patch16_224"
+    save_file(load_file(rn50.export(random_weights(config, 32), tmp_path / "w.safetensors")), bare)
+    with pytest.raises(InputError, match="does not say how its images are normalised"):
+        rn50.predict(bare, np.zeros((32, 32, 3), "u1"))
+    command = "export", f"--weights={bare}", f"--output={tmp_path}/told.safetensors"
+    assert "--config.data.mean" in jobs.rn50(*command).expect(2).err
+    jobs.rn50(*command, *(f"--config.data.{key}=0.5,0.5,0.5" for key in ("mean", "std"))).expect()
+    told = rn50.load_weights(tmp_path / "told.safetensors")
+    assert (told.settings["data.std"], told._has_mean) == ([0.5] * 3, True)
