@@ -185,15 +185,13 @@ class _Reader:
 
     def _roles(self) -> list[str | None]:
         """Each row's split, where a column says."""
-        grid, scan, column = self._grid, self._scan, self._columns.split
-        values = [] if column is None else grid.values(column)
-        roles = (
-            {} if column is None else splits.roles({*values}, grid.heading(column), scan.options)
-        )
-        is_scored = VALIDATION in (self._role, scan.role) or (
-            scan.is_alone and not scan.options.labels
-        )
-        if not roles or (is_scored and {*roles.values()} == {UNUSED}):  # A test set, given alone.
+        grid, scan, options = self._grid, self._scan, self._options
+        if (column := self._columns.split) is None:
+            return [None] * len(grid.rows)
+        values = grid.values(column)
+        roles = splits.roles({*values}, grid.heading(column), options)
+        is_scored = VALIDATION in (self._role, scan.role) or (scan.is_alone and not options.labels)
+        if is_scored and {*roles.values()} == {UNUSED}:  # A test set, given by itself.
             return [None] * len(grid.rows)
         for (line, _), value in zip(grid.rows, values, strict=True):
             if not roles[value]:
@@ -202,29 +200,24 @@ class _Reader:
 
     def _merged(self, example: int, earlier: Entry, entry: Entry) -> Entry:
         """The entry of an image that has two rows."""
-        home = None if self._options.labels else self._lookup.homes[example]
-        if earlier.role != entry.role and home in (earlier.role, entry.role):
+        if earlier.role != entry.role:
+            home = None if self._options.labels else self._lookup.homes[example]
+            if home not in (earlier.role, entry.role):
+                raise self._error(entry, f"is in another split on line {earlier.line}. Keep one.")
             return earlier if earlier.role == home else entry  # The other is of its namesake.
-        if earlier.role == entry.role:
-            if self._grid.is_label_studios and _UNANNOTATED & {earlier.tag, entry.tag}:
-                return entry if earlier.tag in _UNANNOTATED else earlier
-            if earlier.tag == entry.tag:
-                return earlier
-            if self._options.multi_label:
-                both = (
-                    name for own in (earlier, entry) for name in multi_label.classes_of(own.tag)
-                )
-                return earlier._replace(tag=multi_label.tag_of(both))
+        if self._grid.is_label_studios and _UNANNOTATED & {earlier.tag, entry.tag}:
+            return entry if earlier.tag in _UNANNOTATED else earlier
+        if earlier.tag == entry.tag:
+            return earlier
+        if not self._options.multi_label:
+            remedy = f"Keep one, or to train on both, {multi_label.REMEDY}."
+            raise self._error(entry, f"has another label on line {earlier.line}. {remedy}")
+        both = multi_label.classes_of(earlier.tag) + multi_label.classes_of(entry.tag)
+        return earlier._replace(tag=multi_label.tag_of(both))
+
+    def _error(self, entry: Entry, problem: str) -> DataError:
         name = dict(self._grid.rows)[entry.line][self._grid.image]
-        raise DataError(
-            f"{self._grid.path}, line {entry.line}: {name} "
-            + (
-                f"is in another split on line {earlier.line}. Keep one."
-                if earlier.role != entry.role
-                else f"has another label on line {earlier.line}. "
-                f"Keep one, or to train on both, {multi_label.REMEDY}."
-            )
-        )
+        return DataError(f"{self._grid.path}, line {entry.line}: {name} {problem}")
 
     def _missing_images(self) -> list[str]:
         """The images that rows name and that are not there, but for those of an unused split."""
@@ -235,7 +228,8 @@ class _Reader:
             name
             for _, row in grid.spare
             if (name := _image_in(row, grid.image)) and row not in grid.above
-            if _names_a_file(name) or not (has_suffixes or "total" in names.words(name))
+            if _names_a_file(name)
+            or not (has_suffixes or name.lower().rstrip("s:").endswith("total"))
             if split is None or splits.usual(text.cell(row, split), grid.heading(split)) != left_out
         ]
 

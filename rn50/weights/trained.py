@@ -119,10 +119,10 @@ def require_normalisation(weights: Weights) -> None:
     is_bare = weights.classes and not weights._has_mean
     if is_bare and weights.settings["model.name"].startswith("vit"):
         raise InputError(
-            f"{weights.origin} does not say how its images are normalised. Give the model by its "
-            "folder or its name on the hub. Or add --config.data.mean and --config.data.std, "
-            "which rn50 export then stores: both are 0.5,0.5,0.5 for Google's ViTs, and they are "
-            "0.485,0.456,0.406 and 0.229,0.224,0.225 for DeiT."
+            f"{weights.origin} does not say how its images are normalised. Give the model's "
+            "whole folder, or its name on the hub. Or add --config.data.mean and "
+            "--config.data.std, which rn50 export then stores. Both are 0.5,0.5,0.5 for Google's "
+            "ViTs, and they are 0.485,0.456,0.406 and 0.229,0.224,0.225 for DeiT."
         )
 
 

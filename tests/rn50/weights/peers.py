@@ -39,7 +39,11 @@ def of_timm(folder, name, sizes, **options):
     model = randomised(timm.create_model(name, num_classes=3, **options))
     folder.mkdir()
     save_file(model.state_dict(), folder / "model.safetensors")
-    about = {"architecture": name, "pretrained_cfg": {"input_size": [3, sizes[0], sizes[0]]}}
+    view = {key: model.pretrained_cfg[key] for key in ("mean", "std")}
+    about = {
+        "architecture": name,
+        "pretrained_cfg": {"input_size": [3, sizes[0], sizes[0]], **view},
+    }
     (folder / "config.json").write_text(json.dumps(about))
     store_outputs(folder, model, sizes)
 
@@ -50,6 +54,8 @@ def of_transformers(folder, kind, sizes, options=None, **config):
     about = transformers.AutoConfig.for_model(kind, num_labels=3, **config)
     model = randomised(transformers.AutoModelForImageClassification.from_config(about))
     model.save_pretrained(folder)
+    view = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(view))
     store_outputs(folder, lambda images: model(images, **options or {}).logits, sizes)
 
 
