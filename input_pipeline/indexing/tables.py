@@ -16,7 +16,7 @@ from input_pipeline.formats import folders
 from input_pipeline.indexing import discovery
 from input_pipeline.indexing.classes import note_unlabelled
 from input_pipeline.indexing.discovery import Place, Places
-from input_pipeline.labels import by_path, cells, devkit, grid, records, search, table, text
+from input_pipeline.labels import by_path, cells, devkit, grid, search, table, text
 from input_pipeline.labels.lookup import Anywhere
 from input_pipeline.labels.table import Entry, Labels
 from input_pipeline.listing import Document, Listing, Scan, Tag
@@ -141,18 +141,7 @@ class Pool:
         return table.read(content, path, lookup, self._scan, role)
 
     def _no_images(self, path: Path, lookup: Anywhere) -> DataError:
-        content = Document(path).content()
-        rows = (",".join(r) for own in records.sheets(content, path).values() for _, r in own)
-        texts = () if content.startswith(text.BINARY) else text.lines_of(content[: 2**12])
-        lines = [line[:200] for line in [*rows, *(line for _, line in texts)]]
-        if not (lines := [line for line in lines if line.strip("[]{} ")][:2]):
-            return DataError(f"{path} is empty. Give a table with a row for each image.")
-        if (
-            len(lines) == 1
-            and not re.search(r'\b\d|{|":', lines[0])
-            and not _PATH_OF_IMAGE.search(lines[0])
-        ):
-            return DataError(f"{path} has only a header, {lines[0]}. Add a row for each image.")
+        lines = search.first_rows(Document(path))
         column = self._scan.options.image_column
         is_there = re.search(rf"\b{re.escape(column or '')}\b", " ".join(lines), re.IGNORECASE)
         if column and not column.isdecimal() and not is_there:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from input_pipeline import names
 from input_pipeline.errors import DataError
-from input_pipeline.labels import columns, devkit, table
+from input_pipeline.labels import columns, devkit, records, table, text
 from input_pipeline.labels.grid import LABEL_HEADERS
 from input_pipeline.labels.lookup import Lookup
 from input_pipeline.labels.table import Entry, Labels
@@ -82,6 +82,12 @@ def _by_any(
 def no_labels(listing: Listing, scan: Scan) -> DataError:
     """The error for loose images that nothing labels. It says which files would."""
     example, origin = listing.images[0].rpartition("/")[2], listing.origin
+    given = [Document(scan.label_file)] if scan.label_file else []
+    for document in given or _near(scan, listing.documents):
+        if document.path.suffix.lower() in SUFFIXES and (
+            given or "label" in document.path.stem.lower()
+        ):
+            first_rows(document)  # An empty table is the likeliest cause.
     if scan.label_file and scan.label_file.name != devkit.TRUTH:
         return DataError(
             f"{scan.label_file} names none of the images in {origin}. "
@@ -100,6 +106,19 @@ def no_labels(listing: Listing, scan: Scan) -> DataError:
         "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz. (The devkit's ground truth needs "
         "its meta.mat.)"
     )
+
+
+def first_rows(document: Document) -> list[str]:
+    """The first two rows of a table, for a message. Raises `DataError` if it has no row of data."""
+    content, path = document.content(), document.path
+    rows = (",".join(cells) for own in records.sheets(content, path).values() for _, cells in own)
+    lines = () if content.startswith(text.BINARY) else text.lines_of(content[: 2**12])
+    found = [row[:200] for row in (*rows, *(line for _, line in lines)) if row.strip("[]{} ")][:2]
+    if not found:
+        raise DataError(f"{path} is empty. Give a table with a row for each image.")
+    if len(found) == 1 and not re.search(r'\b\d|{|":|\w\.\w', found[0]):
+        raise DataError(f"{path} has only a header, {found[0]}. Add a row for each image.")
+    return found
 
 
 def _is_second_choice(document: Document) -> bool:

@@ -151,14 +151,11 @@ class SavedRun:
                 )
             return []
         changes = self._changes(config, data) if started else []
-        # A probe has no further step to take, and a head cannot change its size.
-        is_final = config.probe or self.settings["probe"]
-        is_final |= bool(changes) and len(self.data["classes"]) != len(data["classes"])
+        is_final = config.probe or self.settings["probe"]  # A probe has no further step to take.
         if not all(config.allows_change_of(key) and not is_final for key, _ in changes):
             keys = ",".join(dict.fromkeys(key for key, _ in changes))
-            regardless = (
-                "" if is_final else f", or resume regardless with --config.allow_changes={keys}"
-            )
+            can_go_on = not is_final and len(self.data["classes"]) == len(data["classes"])
+            regardless = f", or resume regardless with --config.allow_changes={keys}" * can_go_on
             raise InputError(
                 f"{folder} holds a different run: {'; '.join(what for _, what in changes)}. "
                 f"Use another --workdir{regardless}."

@@ -396,3 +396,9 @@ def test_sparse_numbers_are_positions_in_a_list_of_the_classes(tmp_path):
     put(tmp_path / "classes.txt", "\n".join("abcdefgh"))
     for index in (read(tmp_path), read(labels)):
         assert {name for _, name in rows_of(index, tmp_path)[0]} == {"a", "h"}
+
+
+@pytest.mark.parametrize(("content", "said"), [("", "is empty"), ("id,label", "has only a header")])
+def test_a_table_without_rows_is_called_that_also_where_it_is_found(content, said, tmp_path):
+    photos(tmp_path, "{n}.jpg")
+    assert f"{put(tmp_path / 'labels.csv', content)} {said}" in refusal(tmp_path)
