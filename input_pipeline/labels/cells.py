@@ -46,9 +46,10 @@ def tag_of(classes: Sequence[str], options: LayoutOptions, where: str, image: st
             f"{where}: any of {classes[0]} could be the class. Keep only that, or add "
             f"{flag('label_column', 2)}. If all are its classes, {multi_label.REMEDY}."
         )
-    synset = names.SYNSET.fullmatch(classes[0].partition(" ")[0])  # Kaggle goes on with boxes.
-    number = None if synset else number_in(classes[0])
-    return Tag(synset[0] if synset else classes[0]) if number is None else Tag(number=number)
+    if synset := names.SYNSET.fullmatch(classes[0].partition(" ")[0]):  # Kaggle goes on with boxes.
+        return Tag(synset[0])
+    number = number_in(classes[0])
+    return Tag(classes[0]) if number is None else Tag(number=number)
 
 
 def number_in(cell: str) -> int | None:

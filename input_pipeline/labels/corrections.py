@@ -94,9 +94,10 @@ def rows_of(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _from_the_header(content: bytes, path: Path) -> Iterator[text.Row]:
-    readings: Iterable[list[text.Row]] = records.sheets(content, path).values() or (
-        text.separated_by(separator)(text.lines_of(content)) for separator in ",;\t|"
-    )
+    readings: Iterable[list[text.Row]] = records.sheets(content, path).values()
+    if not readings:
+        lines = text.lines_of(content)
+        readings = (text.separated_by(separator)(lines) for separator in ",;\t|")
     for rows in readings:
         for number, (_, cells) in enumerate(rows[:_HEADER_ROWS]):
             if {"image", "label"} <= set(map(str.lower, cells)):

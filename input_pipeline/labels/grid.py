@@ -125,7 +125,7 @@ def place_of(name: str, headers: Iterable[list[str]]) -> int | None:
 
 
 class _Candidate(NamedTuple):
-    """A column that may have the images. The greatest is the likeliest."""
+    """A column that may have the images."""
 
     has_suffixes: bool
     size: int  # How many images it names.
@@ -133,6 +133,10 @@ class _Candidate(NamedTuple):
     cut: int
     column: int
     examples: list[list[int]]
+
+    @property
+    def merit(self) -> tuple[bool, int, bool]:
+        return self.has_suffixes, self.size, self.is_headed
 
 
 class _Finder(NamedTuple):
@@ -192,7 +196,7 @@ class _Finder(NamedTuple):
             found = [one for one in found if one.has_suffixes and 2 * one.size >= most] or found
             found = [one for one in found if rows[0][one.column : one.column + 1] != [""]] or found
             found.sort(key=lambda one: -one.size)
-            if found and (not best or found[0][:3] > best[0][:3]):
+            if found and (not best or found[0].merit > best[0].merit):
                 best = [one for one in found if one.size >= 0.9 * found[0].size]
         if not best:
             return None
@@ -220,9 +224,8 @@ class _Finder(NamedTuple):
         )
 
     def _grid(self, rows: list[Row], image: int) -> Grid | None:
-        if image and len(rows) > 1 and len(top := rows[0][1]) == len(rows[1][1]) - 1:
-            is_rs = IMAGE_HEADER.fullmatch(cell(top, image - 1)) and rows[1][1][0].isdecimal()
-            top[:0] = [""] if is_rs else []  # R writes no heading over its row numbers.
+        if image and _lacks_first_heading(rows, image):
+            rows[0][1].insert(0, "")
         above: list[list[str]] = []
         named, spare, has_header = [], [], False
         for row in rows:
@@ -266,6 +269,15 @@ class _Finder(NamedTuple):
         )
         has_splits = any(map(splits.are_splits, zip(*even, strict=True)))
         return self.options.names_a_column or is_headed or has_splits
+
+
+def _lacks_first_heading(rows: Sequence[Row], image: int) -> bool:
+    """Whether the header is a cell short, as R writes none over its row numbers."""
+    if len(rows) < 2:
+        return False
+    (_, header), (_, first) = rows[:2]
+    is_shifted = len(header) == len(first) - 1 and IMAGE_HEADER.fullmatch(cell(header, image - 1))
+    return bool(is_shifted) and first[0].isdecimal()
 
 
 def _is_like_the_rows(cells: list[str], grid: Grid) -> bool:

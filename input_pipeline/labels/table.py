@@ -101,11 +101,12 @@ def grid_of(
     """The table in a file. None if it names no image, or is rn50's own output."""
     if corrections.are_findings(content, path):
         return None
-    if is_given or _IMAGE.search(content):
+    if is_surely_a_table := is_given or _IMAGE.search(content):
         text.require_readable(content, path)
     if not (grid := of_file(content, path, lookup, options)):
         return None  # It is some other file, and may be as garbled as it likes.
-    text.require_readable(content, path)
+    if not is_surely_a_table:
+        text.require_readable(content, path)
     header = grid.above[-1][:4] if grid.above else []
     if header == _PREDICTIONS and is_given and not options.label_column:
         raise DataError(
